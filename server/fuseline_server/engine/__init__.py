@@ -1,0 +1,1 @@
+"""Resident layers, admission, batching and the one runner that drives the device."""

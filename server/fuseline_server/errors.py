@@ -1,0 +1,72 @@
+"""Why a call or a start can fail. `transports/status.py` maps these to gRPC codes."""
+
+
+class ServerError(Exception):
+    """A failure whose message is fit for callers: it holds no path, token or traceback."""
+
+
+class InvalidRequest(ServerError):
+    """A wrong shape, dtype, byte count, epilogue or name."""
+
+
+class LayerNotFound(ServerError):
+    """No layer has that name."""
+
+
+class LayerExists(ServerError):
+    """The name is taken, and the upload did not ask to replace it."""
+
+
+class LayerReadOnly(ServerError):
+    """The layer comes from a file or the config, so an RPC cannot change it."""
+
+
+class VersionMismatch(ServerError):
+    """The layer is not at the version that the caller named."""
+
+
+class CallAborted(ServerError):
+    """A chunk cannot get the versions that its call began with; the client restarts the call."""
+
+
+class LimitExceeded(ServerError):
+    """Too large for a limit, so sending it again cannot help. The message names the limit."""
+
+
+class Overloaded(LimitExceeded):
+    """Refused because of other work: the queue, a quota, the disk or GPU memory is full."""
+
+
+class Unavailable(ServerError):
+    """The server is starting or draining, or has lost its device."""
+
+
+class Unauthenticated(ServerError):
+    """No token, or a wrong one."""
+
+
+class PermissionDenied(ServerError):
+    """A write without the right to it."""
+
+
+class DeadlineExceeded(ServerError):
+    """The call's time ran out before it was run."""
+
+
+class Cancelled(ServerError):
+    """The caller withdrew the call, or left."""
+
+
+class Unsupported(ServerError):
+    """A feature of a protocol that this server does not have."""
+
+
+class InternalError(ServerError):
+    """A fault of the server's own. The cause goes to the log, not to the caller."""
+
+    def __init__(self, message: str = "internal error; the server's log has the cause") -> None:
+        super().__init__(message)
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one line for the operator, and may name paths."""

@@ -1,0 +1,49 @@
+"""A layer as described by a file, the config or an upload, before it is resident."""
+
+import enum
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from fuseline_kernels import WeightSource
+from fuseline_server.errors import InvalidRequest
+
+MAX_NAME_LENGTH = 200
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.\-]*")
+
+
+class Origin(enum.Enum):
+    """Where a layer came from. Only uploads can be replaced or deleted over RPC."""
+
+    FILE = "file"
+    CONFIG = "config"
+    UPLOAD = "upload"
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Everything that defines a layer. The weight is read on demand, as `[out, in]` row blocks."""
+
+    name: str
+    weight: WeightSource
+    bias: torch.Tensor | None = None
+    vectors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    epilogue: str = "y"
+    precision: str = "high"
+    origin: Origin = Origin.UPLOAD
+
+
+def quote(text: str) -> str:
+    """A caller's string, cut short and escaped so that it is safe in a status message or a log line."""
+    return ascii(text[:64]) + ("..." if len(text) > 64 else "")
+
+
+def check_name(name: str) -> None:
+    """Admit only names that are safe as a file name, in a log line and as a metric label."""
+    if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
+        raise InvalidRequest(
+            f"a layer's name must be 1 to {MAX_NAME_LENGTH} ASCII letters, digits, '_', '.' or '-', "
+            f"and must not start with '.' or '-'; got {quote(name)}"
+        )

@@ -1,0 +1,1 @@
+"""gRPC in, engine requests out. Only this package imports grpc."""
