@@ -1,0 +1,32 @@
+"""The client of Fuseline, a server of GPU-resident weight matrices."""
+
+from fuseline.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    FuselineError,
+    InvalidArgumentError,
+    LayerExistsError,
+    LayerNotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+from fuseline.records import LayerInfo, ServerInfo
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeadlineExceededError",
+    "FailedPreconditionError",
+    "FuselineError",
+    "InvalidArgumentError",
+    "LayerExistsError",
+    "LayerInfo",
+    "LayerNotFoundError",
+    "PermissionDeniedError",
+    "ResourceExhaustedError",
+    "ServerInfo",
+    "UnauthenticatedError",
+    "UnavailableError",
+]

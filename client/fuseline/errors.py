@@ -1,0 +1,76 @@
+"""The exceptions that a client raises."""
+
+import grpc
+
+
+class FuselineError(Exception):
+    """A call failed. `code` is its gRPC status, and the message names the cause."""
+
+    code: grpc.StatusCode = grpc.StatusCode.UNKNOWN
+
+    def __init__(self, message: str, code: grpc.StatusCode | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+
+class InvalidArgumentError(FuselineError, ValueError):
+    """A shape, dtype, name, epilogue or option is wrong."""
+
+    code = grpc.StatusCode.INVALID_ARGUMENT
+
+
+class LayerNotFoundError(FuselineError):
+    """The server has no layer of that name."""
+
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class LayerExistsError(FuselineError):
+    """The name is taken, and `replace=True` was not given."""
+
+    code = grpc.StatusCode.ALREADY_EXISTS
+
+
+class FailedPreconditionError(FuselineError):
+    """The layer does not have the version asked for, or the server is not set up for this call."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class ResourceExhaustedError(FuselineError):
+    """The call is over a limit, or the server's queue or memory is full."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class UnavailableError(FuselineError):
+    """The server is unreachable, starting or draining."""
+
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+class DeadlineExceededError(FuselineError, TimeoutError):
+    """The call's timeout passed."""
+
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+class UnauthenticatedError(FuselineError):
+    """The token is missing or wrong."""
+
+    code = grpc.StatusCode.UNAUTHENTICATED
+
+
+class PermissionDeniedError(FuselineError):
+    """The caller may not change this layer."""
+
+    code = grpc.StatusCode.PERMISSION_DENIED
+
+
+_BY_CODE = {kind.code: kind for kind in FuselineError.__subclasses__()}
+
+
+def error_for(code: grpc.StatusCode, message: str | None) -> FuselineError:
+    """The most specific exception for a status."""
+    return _BY_CODE.get(code, FuselineError)(message or code.name, code)

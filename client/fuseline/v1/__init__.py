@@ -1,0 +1,1 @@
+"""Stubs generated from protos/fuseline/v1 by `make protos`."""
