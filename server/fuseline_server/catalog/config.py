@@ -1,0 +1,146 @@
+"""The YAML config.
+
+It is read as a tree of nodes, not of Python values. Nodes have line numbers, show repeated keys, and keep
+scalars as they were typed: a layer called `1.10` or `no` and `epilogue: 2` all stay text.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NoReturn
+
+import yaml
+
+from fuseline.checkpoints.errors import one_line, suggestion
+from fuseline_server.errors import StartupError
+
+_LAYER_KEYS = ("file", "weight", "transpose", "bias", "vectors", "epilogue", "precision")
+_PRECISIONS = ("high", "fast")
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """One entry under `layers`. `where` begins any message about it."""
+
+    name: str
+    where: str
+    file: Path
+    weight: str | None
+    transpose: bool | None
+    bias: str | Literal[False] | None
+    vectors: dict[str, str]
+    epilogue: str
+    precision: str
+
+
+def read_config(path: Path) -> list[LayerConfig]:
+    root = _Value(path, _parse(path), key="")
+    layers = root.mapping(known=("layers",)).get("layers")
+    if layers is None:
+        root.refuse("the key 'layers' is missing")
+    return [_layer(name, entry) for name, entry in layers.mapping().items()]
+
+
+def _parse(path: Path) -> yaml.Node:
+    try:
+        root: yaml.Node | None = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise StartupError(one_line(f"{path}: cannot be read: {error.strerror}")) from error
+    except yaml.reader.ReaderError as error:
+        problem = f"is not UTF-8 text ({error.reason}, at offset {error.position}); save it as UTF-8"
+        raise StartupError(one_line(f"{path}: {problem}")) from error
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        advice = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+        raise StartupError(one_line(f"{path}{line}: is not valid YAML: {problem}{advice}")) from error
+    if root is None:
+        raise StartupError(one_line(f"{path}: is empty; expected the key 'layers'"))
+    return root
+
+
+def _layer(name: str, entry: "_Value") -> LayerConfig:
+    keys = entry.mapping(known=_LAYER_KEYS)
+    if "file" not in keys:
+        entry.refuse("the key 'file' is missing")
+    bias: str | Literal[False] | None = None
+    if "bias" in keys:
+        bias = False if keys["bias"].is_null else keys["bias"].text()
+    vectors = keys["vectors"].mapping() if "vectors" in keys else {}
+    return LayerConfig(
+        name=name,
+        where=entry.where,
+        file=entry.path.parent / Path(keys["file"].text()).expanduser(),
+        weight=keys["weight"].text() if "weight" in keys else None,
+        transpose=keys["transpose"].boolean() if "transpose" in keys else None,
+        bias=bias,
+        vectors={key: value.text() for key, value in vectors.items()},
+        epilogue=" ".join(keys["epilogue"].text().split()) if "epilogue" in keys else "y",
+        precision=keys["precision"].choice(_PRECISIONS) if "precision" in keys else "high",
+    )
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A node, with the dotted key that leads to it and that key's line."""
+
+    path: Path
+    node: yaml.Node
+    key: str
+    line: int = 1
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}:{self.line}: {self.key}" if self.key else str(self.path)
+
+    @property
+    def is_null(self) -> bool:
+        return self.node.tag == "tag:yaml.org,2002:null"
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise StartupError(one_line(f"{self.where}: {problem}"))
+
+    def text(self) -> str:
+        if not isinstance(self.node, yaml.ScalarNode) or self.is_null:
+            self.refuse(f"expected one value; got {self._found()}")
+        return str(self.node.value).strip()
+
+    def choice(self, choices: Collection[str]) -> str:
+        if (text := self.text().lower()) not in choices:
+            self.refuse(f"expected {' or '.join(choices)}; got {self._found()}")
+        return text
+
+    def boolean(self) -> bool:
+        value: bool | None = yaml.SafeLoader.bool_values.get(self.text().lower())
+        if value is None:
+            self.refuse(f"expected true or false; got {self._found()}")
+        return value
+
+    def mapping(self, known: Collection[str] | None = None) -> dict[str, "_Value"]:
+        if self.is_null:
+            return {}
+        if not isinstance(self.node, yaml.MappingNode):
+            self.refuse(f"expected lines of `key: value`; got {self._found()}")
+        merged: dict[str, _Value] = {}
+        own: dict[str, _Value] = {}
+        for key_node, node in self.node.value:
+            line = key_node.start_mark.line + 1
+            key = _Value(self.path, key_node, self.key, line).text()
+            if key == "<<":
+                for base in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+                    if base is self.node:
+                        self.refuse("is merged into itself")
+                    merged = _Value(self.path, base, self.key, line).mapping(known) | merged
+                continue
+            value = _Value(self.path, node, f"{self.key}.{key}" if self.key else key, line)
+            if key in own:
+                value.refuse(f"is given twice, first on line {own[key].line}")
+            if known is not None and key not in known:
+                value.refuse(f"unknown key {key!r}{suggestion(key, known)}")
+            own[key] = value
+        return merged | own
+
+    def _found(self) -> str:
+        if isinstance(self.node, yaml.ScalarNode):
+            return "nothing" if self.is_null else repr(self.node.value[:60])
+        return "a list" if isinstance(self.node, yaml.SequenceNode) else "a mapping"

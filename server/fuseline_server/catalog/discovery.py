@@ -1,0 +1,53 @@
+"""`FILE`, `--only` and `--config`, as layers to serve."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from fuseline.checkpoints import discover_layers, open_checkpoint, pick_layer
+from fuseline.checkpoints.errors import one_line
+from fuseline_server.catalog.config import read_config
+from fuseline_server.catalog.file_layer import FileLayer, refusing
+from fuseline_server.errors import StartupError
+from fuseline_server.layers import LayerSpec, Origin
+
+
+def discover(files: Sequence[Path], only: Sequence[str], config: Path | None) -> list[LayerSpec]:
+    """Read headers, biases and vectors; the weights stay on disk. Raises `StartupError`."""
+    if only and not files:
+        raise StartupError("--only picks among the layers of a FILE, and no FILE was given")
+    layers: dict[str, FileLayer] = {}
+    for layer in (*_from_files(files, only), *(_from_config(config) if config else ())):
+        if (other := layers.setdefault(layer.name, layer)) is not layer:
+            second = config if layer.origin is Origin.CONFIG else layer.path
+            raise StartupError(
+                one_line(
+                    f"the layer {layer.name!r} comes from both {other.path} and {second}; "
+                    "leave one out with --only, or give them names in a config"
+                )
+            )
+    return list(layers.values())
+
+
+def _from_files(files: Sequence[Path], only: Sequence[str]) -> Iterator[FileLayer]:
+    with refusing():
+        found = discover_layers([open_checkpoint(path) for path in dict.fromkeys(files)], only)
+    for layer in found:
+        with refusing(f"{layer.path}: rename this layer or name it in a config"):
+            yield FileLayer.of(layer, Origin.FILE)
+
+
+def _from_config(config: Path) -> Iterator[FileLayer]:
+    opened = cache(open_checkpoint)
+    for entry in read_config(config):
+        with refusing(entry.where):
+            layer = pick_layer(
+                opened(entry.file),
+                entry.name,
+                weight=entry.weight,
+                bias=entry.bias,
+                vectors=entry.vectors,
+                transpose=entry.transpose,
+                folder=config.parent,
+            )
+            yield FileLayer.of(layer, Origin.CONFIG, entry.epilogue, entry.precision)

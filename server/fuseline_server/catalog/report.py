@@ -1,0 +1,76 @@
+"""What the log and `--check` say about layers."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fuseline.checkpoints.errors import one_line
+from fuseline.tables import byte_size, table
+from fuseline_server.catalog.file_layer import FileLayer, refusing, weight_blocks
+from fuseline_server.errors import StartupError
+from fuseline_server.layers import LayerSpec, Origin
+
+_NO_ACTIVATION = "taken straight from a checkpoint has no activation"
+
+
+def describe(spec: LayerSpec) -> str:
+    """One line for the log."""
+    facts = _facts(spec)
+    line = (
+        f"{spec.name}: {facts['out']} out x {facts['in']} in, {facts['dtype']}, bias {facts['bias']}, "
+        f"epilogue {facts['epilogue']}, precision {facts['precision']}, "
+        f"{facts['bytes']} bytes, from {facts['from']}"
+    )
+    notes = [f"a layer {_NO_ACTIVATION}"] if spec.origin is Origin.FILE else []
+    return "; ".join([line, *notes, *_warnings(spec)])
+
+
+def report(specs: Sequence[LayerSpec]) -> str:
+    """The text of `--check`. It reads every weight, so that what passes here also loads."""
+    if not specs:
+        return "No layers would be served until one is uploaded."
+    for spec in specs:
+        _check_finite(spec)
+    facts = [_facts(spec) for spec in specs]
+    count = f"{len(specs)} layer{'s' if len(specs) > 1 else ''}"
+    lines = [
+        table(list(facts[0]), [list(row.values()) for row in facts], numbers=("out", "in", "bytes")),
+        "",
+        f"{count}, {byte_size(sum(map(_weight_bytes, specs)))} of weights.",
+        *(f"{spec.name}: {warning}." for spec in specs for warning in _warnings(spec)),
+    ]
+    if any(spec.origin is Origin.FILE for spec in specs):
+        lines.append(f"A layer {_NO_ACTIVATION}; give it an epilogue in a config to add one.")
+    return "\n".join(lines)
+
+
+def _facts(spec: LayerSpec) -> dict[str, str]:
+    outputs, inputs = spec.weight.shape
+    return {
+        "name": spec.name,
+        "out": str(outputs),
+        "in": str(inputs),
+        "dtype": str(spec.weight.dtype).removeprefix("torch."),
+        "bias": "no" if spec.bias is None else "yes",
+        "epilogue": one_line(spec.epilogue),
+        "precision": spec.precision,
+        "bytes": str(_weight_bytes(spec)),
+        "from": one_line(str(spec.path)) if isinstance(spec, FileLayer) else "an upload",
+    }
+
+
+def _weight_bytes(spec: LayerSpec) -> int:
+    outputs, inputs = spec.weight.shape
+    return outputs * inputs * (2 if spec.precision == "fast" else min(spec.weight.dtype.itemsize, 4))
+
+
+def _warnings(spec: LayerSpec) -> list[str]:
+    if isinstance(spec, FileLayer) and spec.unused_bias:
+        return [f"the file's {spec.unused_bias!r} is not used; name it as `bias` to add it"]
+    return []
+
+
+def _check_finite(spec: LayerSpec) -> None:
+    with refusing():
+        if not all(torch.stack(torch.aminmax(block)).isfinite().all() for block in weight_blocks(spec)):
+            raise StartupError(f"{_facts(spec)['from']}: the weight of {spec.name!r} holds NaN or infinity")
