@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
 from fuseline.checkpoints.errors import CheckpointError
-from fuseline.checkpoints.tensor import WINDOW_BYTES, Array, File, Region, StoredTensor
+from fuseline.checkpoints.tensor import WINDOW_BYTES, File, Region, StoredTensor
+from fuseline.codec import BFLOAT16, Array
 
 # A zip member's local header: 26 fixed bytes, then the lengths of the name and extras before its data.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -40,7 +40,7 @@ class _Header:
             raise EOFError(f"{size:,} bytes of {needed:,}")
         # The format has no name for bfloat16: `np.save` writes it as two opaque bytes.
         if dtype == np.dtype("V2"):
-            dtype = np.dtype(ml_dtypes.bfloat16)
+            dtype = BFLOAT16
         return cls(shape, fortran_order, dtype, stream.tell())
 
     def map(self, source: Path | IO[bytes], start: int, region: Region) -> Array:

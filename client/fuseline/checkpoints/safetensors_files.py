@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from fuseline.checkpoints.tensor import Array, File, Region, StoredTensor
+from fuseline.checkpoints.tensor import File, Region, StoredTensor
+from fuseline.codec import Array
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 

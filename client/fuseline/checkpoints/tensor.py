@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from fuseline.checkpoints.errors import CheckpointError, reading
+from fuseline.codec import BFLOAT16, Array
 
-Array = NDArray[Any]
 Region = tuple[slice, ...]
 
 #: How much of a file is mapped or copied at once.
@@ -23,7 +22,7 @@ SERVED_DTYPES: dict[str, np.dtype[Any]] = {
     "float64": np.dtype(np.float32),
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "bfloat16": BFLOAT16,
 }
 
 
@@ -82,9 +81,12 @@ class StoredTensor:
             self.file.check_unchanged()
         return block
 
-    def read_vector(self) -> NDArray[np.float32]:
+    def check_real(self) -> None:
         if not (self.is_floating or self.dtype.startswith(("int", "uint", "bool"))):
-            raise CheckpointError(self.file.path, f"{self} does not hold real numbers that can be served")
+            raise CheckpointError(self.file.path, f"{self} does not hold real numbers of a known kind")
+
+    def read_vector(self) -> NDArray[np.float32]:
+        self.check_real()
         vector = np.empty(self.size, np.float32)
         self.convert(self.read().reshape(-1), into=vector)
         return vector

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import torch
 
 from fuseline.checkpoints.errors import CheckpointError
-from fuseline.checkpoints.tensor import WINDOW_BYTES, Array, File, Region, StoredTensor
+from fuseline.checkpoints.tensor import WINDOW_BYTES, File, Region, StoredTensor
+from fuseline.codec import BFLOAT16, Array
 
 # Where training scripts put the weights, beside the optimiser's state and the epoch.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
@@ -54,7 +54,7 @@ class _Archive:
         if self._mappable and self._touched > _BYTES_PER_MAPPING:
             self._tensors, self._touched = None, 0
         if part.dtype == torch.bfloat16:
-            return np.asarray(part.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+            return np.asarray(part.view(torch.int16).numpy().view(BFLOAT16))
         return part.numpy()
 
     def _load(self) -> object:

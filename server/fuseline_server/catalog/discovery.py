@@ -9,7 +9,7 @@ from fuseline.checkpoints.errors import one_line
 from fuseline_server.catalog.config import read_config
 from fuseline_server.catalog.file_layer import FileLayer, refusing
 from fuseline_server.errors import StartupError
-from fuseline_server.layers import LayerSpec, Origin
+from fuseline_server.layers import LayerSpec, Origin, check_name
 
 
 def discover(files: Sequence[Path], only: Sequence[str], config: Path | None) -> list[LayerSpec]:
@@ -33,7 +33,9 @@ def _from_files(files: Sequence[Path], only: Sequence[str]) -> Iterator[FileLaye
     with refusing():
         found = discover_layers([open_checkpoint(path) for path in dict.fromkeys(files)], only)
     for layer in found:
-        with refusing(f"{layer.path}: rename this layer or name it in a config"):
+        with refusing(f"{layer.path}: rename this layer, or name it in a config"):
+            check_name(layer.name)
+        with refusing(f"{layer.path}: {layer.name}"):
             yield FileLayer.of(layer, Origin.FILE)
 
 

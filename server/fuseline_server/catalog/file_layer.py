@@ -11,10 +11,9 @@ import torch
 from fuseline.checkpoints import Matrix, StoredLayer
 from fuseline.checkpoints.errors import one_line
 from fuseline_kernels import Epilogue
+from fuseline_kernels.weights import bias_vector, feature_vector
 from fuseline_server.errors import InvalidRequest, StartupError
 from fuseline_server.layers import LayerSpec, Origin, check_name
-
-_BLOCK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +35,11 @@ class FileLayer(LayerSpec):
         return cls(
             name=layer.name,
             weight=_FileWeight(layer.weight),
-            bias=None if layer.bias is None else torch.from_numpy(layer.bias),
-            vectors={name: torch.from_numpy(vector) for name, vector in layer.vectors.items()},
+            bias=None if layer.bias is None else bias_vector(torch.from_numpy(layer.bias), outputs),
+            vectors={
+                name: feature_vector(f"the vector {name!r}", torch.from_numpy(vector), outputs)
+                for name, vector in layer.vectors.items()
+            },
             epilogue=epilogue,
             precision=precision,
             origin=origin,
@@ -55,13 +57,6 @@ class _FileWeight:
     def rows(self, start: int, stop: int) -> torch.Tensor:
         # torch does not know NumPy's bfloat16, so every dtype crosses as bytes.
         return torch.from_numpy(self._matrix[start:stop].view(np.uint8)).view(self.dtype)
-
-
-def weight_blocks(spec: LayerSpec) -> Iterator[torch.Tensor]:
-    outputs, inputs = spec.weight.shape
-    step = max(1, _BLOCK_BYTES // (inputs * spec.weight.dtype.itemsize))
-    for start in range(0, outputs, step):
-        yield spec.weight.rows(start, min(start + step, outputs))
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """What the log and `--check` say about layers."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 
 from fuseline.checkpoints.errors import one_line
 from fuseline.tables import byte_size, table
-from fuseline_server.catalog.file_layer import FileLayer, refusing, weight_blocks
-from fuseline_server.errors import StartupError
+from fuseline_kernels.weights import Weights
+from fuseline_server.catalog.file_layer import FileLayer, refusing
 from fuseline_server.layers import LayerSpec, Origin
 
 _NO_ACTIVATION = "taken straight from a checkpoint has no activation"
@@ -19,7 +20,7 @@ def describe(spec: LayerSpec) -> str:
     line = (
         f"{spec.name}: {facts['out']} out x {facts['in']} in, {facts['dtype']}, bias {facts['bias']}, "
         f"epilogue {facts['epilogue']}, precision {facts['precision']}, "
-        f"{facts['bytes']} bytes, from {facts['from']}"
+        f"{facts['bytes']} bytes, from {_source(spec)}"
     )
     notes = [f"a layer {_NO_ACTIVATION}"] if spec.origin is Origin.FILE else []
     return "; ".join([line, *notes, *_warnings(spec)])
@@ -31,11 +32,9 @@ def report(specs: Sequence[LayerSpec]) -> str:
         return "No layers would be served until one is uploaded."
     for spec in specs:
         _check_finite(spec)
-    facts = [_facts(spec) for spec in specs]
     count = f"{len(specs)} layer{'s' if len(specs) > 1 else ''}"
     lines = [
-        table(list(facts[0]), [list(row.values()) for row in facts], numbers=("out", "in", "bytes")),
-        "",
+        *(f"From {source}:\n{_table(list(group))}\n" for source, group in groupby(specs, _source)),
         f"{count}, {byte_size(sum(map(_weight_bytes, specs)))} of weights.",
         *(f"{spec.name}: {warning}." for spec in specs for warning in _warnings(spec)),
     ]
@@ -55,8 +54,18 @@ def _facts(spec: LayerSpec) -> dict[str, str]:
         "epilogue": one_line(spec.epilogue),
         "precision": spec.precision,
         "bytes": str(_weight_bytes(spec)),
-        "from": one_line(str(spec.path)) if isinstance(spec, FileLayer) else "an upload",
     }
+
+
+def _table(specs: Sequence[LayerSpec]) -> str:
+    facts = [_facts(spec) for spec in specs]
+    return table(list(facts[0]), [list(row.values()) for row in facts], numbers=("out", "in", "bytes"))
+
+
+def _source(spec: LayerSpec) -> str:
+    if not isinstance(spec, FileLayer):
+        return "an upload"
+    return one_line(str(spec.path.parent if spec.origin is Origin.UPLOAD else spec.path))
 
 
 def _weight_bytes(spec: LayerSpec) -> int:
@@ -71,6 +80,6 @@ def _warnings(spec: LayerSpec) -> list[str]:
 
 
 def _check_finite(spec: LayerSpec) -> None:
-    with refusing():
-        if not all(torch.stack(torch.aminmax(block)).isfinite().all() for block in weight_blocks(spec)):
-            raise StartupError(f"{_facts(spec)['from']}: the weight of {spec.name!r} holds NaN or infinity")
+    with refusing(f"the layer {spec.name!r}"):
+        for _ in Weights(spec.weight).finite_blocks(torch.device("cpu")):
+            pass

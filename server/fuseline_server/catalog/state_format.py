@@ -12,7 +12,8 @@ from safetensors import safe_open
 
 from fuseline.checkpoints import CheckpointError, open_checkpoint, pick_layer
 from fuseline.checkpoints.errors import reading
-from fuseline_server.catalog.file_layer import FileLayer, refusing, weight_blocks
+from fuseline_kernels.weights import Weights
+from fuseline_server.catalog.file_layer import FileLayer, refusing
 from fuseline_server.layers import LayerSpec, Origin
 
 FORMAT = 1
@@ -20,7 +21,7 @@ SUFFIX = ".safetensors"
 
 _FORMAT_KEY = "fuseline_format"
 _VECTOR_PREFIX = "vectors."
-_DTYPE_CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DTYPE_CODES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def file_name(layer_name: str) -> str:
@@ -31,7 +32,8 @@ def file_name(layer_name: str) -> str:
 
 def write_layer(spec: LayerSpec, stream: IO[bytes]) -> None:
     """Write block by block: the safetensors library can only save tensors that are whole in memory."""
-    outputs, inputs = spec.weight.shape
+    weights = Weights(spec.weight)
+    outputs, inputs = weights.out_features, weights.in_features
     vectors = {_VECTOR_PREFIX + name: vector for name, vector in spec.vectors.items()}
     if spec.bias is not None:
         vectors["bias"] = spec.bias
@@ -46,7 +48,7 @@ def write_layer(spec: LayerSpec, stream: IO[bytes]) -> None:
     # The weight goes last, where an odd count of 16-bit elements cannot misalign anything.
     layout = [
         *((name, torch.float32, [outputs]) for name in vectors),
-        ("weight", spec.weight.dtype, [outputs, inputs]),
+        ("weight", weights.dtype, [outputs, inputs]),
     ]
     end = 0
     for name, dtype, shape in layout:
@@ -58,7 +60,7 @@ def write_layer(spec: LayerSpec, stream: IO[bytes]) -> None:
     stream.write(struct.pack("<Q", len(text)) + text)
     for vector in vectors.values():
         _write_tensor(vector.float().reshape(-1).expand(outputs), stream)
-    for block in weight_blocks(spec):
+    for _, block in weights.blocks(torch.device("cpu")):
         _write_tensor(block, stream)
 
 
@@ -79,8 +81,9 @@ def read_layer(path: Path) -> FileLayer:
 
 
 def _write_tensor(tensor: torch.Tensor, stream: IO[bytes]) -> None:
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
-    stream.write(dense.view(torch.uint8).numpy().data)
+    # A lone element counts as contiguous whatever its stride, which a view as bytes refuses.
+    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    stream.write(flat.view(torch.uint8).numpy().data)
 
 
 def _read_metadata(path: Path) -> tuple[str, str, str]:
