@@ -1,0 +1,116 @@
+"""Layers on a GPU, on the project's own kernels."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import native
+from .epilogue import Epilogue
+from .packing import Packed, describe, pack, unpack
+from .plan import FEW_ROWS, Scheme, Shape, ceil_div, plan_launch
+from .program import encode
+from .weights import Weights
+
+_WORKSPACE_BYTES = 2**29  # more rows than this holds take several launches
+_MAX_LAUNCH_ROWS = 2**20
+_TOP_K_SEGMENT = 16384  # the fewest scores that are worth a block of their own
+
+
+class CudaLayer:
+    def __init__(
+        self, weights: Weights, bias: Tensor | None, vectors: Tensor, epilogue: Epilogue, fast: bool
+    ) -> None:
+        device = vectors.device
+        high = Scheme.SPLIT if weights.dtype == torch.float32 else Scheme.HALF_WEIGHTS
+        self._shape = Shape(weights.out_features, weights.in_features, Scheme.FAST if fast else high)
+        self._hopper = native.kernel_path(device) == "hopper"
+        self._packed = pack(weights, self._shape, device)
+        self._program = torch.tensor(np.frombuffer(encode(epilogue.program), np.int64), device=device)
+        self.bias, self.vectors = bias, vectors
+        self.weight_bytes = sum(tensor.nbytes for tensor in self._packed)
+        self.shape, self.dtype = (weights.out_features, weights.in_features), weights.dtype
+        # The layer may be called next on any stream.
+        torch.cuda.current_stream(device).synchronize()
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        limit = torch.finfo(self.dtype).max
+        return unpack(self._packed, self._shape, start, stop).clamp_(-limit, limit).to(self.dtype)
+
+    def run(self, x: Tensor, out: Tensor, few_rows: bool, fused: bool) -> None:
+        bias, program = (self.bias, self._program) if fused else (None, None)
+        # Dispatching through the operator costs more than a small launch, so only the compiler does.
+        if torch.compiler.is_compiling():
+            shape = list(self._shape)
+            _linear_operator(
+                x, out, list(self._packed), bias, self.vectors, program, shape, few_rows, self._hopper
+            )
+        else:
+            _linear(x, out, self._packed, bias, self.vectors, program, self._shape, few_rows, self._hopper)
+
+
+def _linear(
+    x: Tensor,
+    out: Tensor,
+    packed: Packed,
+    bias: Tensor | None,
+    vectors: Tensor,
+    program: Tensor | None,
+    shape: Shape,
+    few_rows: bool,
+    hopper: bool,
+) -> None:
+    gpu = native.gpu(x.device.index)
+    rows = x.shape[0]
+    plan = plan_launch(shape, rows, few_rows, hopper, gpu.processors)
+    if rows > _MAX_LAUNCH_ROWS or (
+        plan.workspace_bytes > _WORKSPACE_BYTES and rows > max(FEW_ROWS, plan.tile_rows)
+    ):
+        half = ceil_div(rows, 2 * plan.tile_rows) * plan.tile_rows
+        for part in (slice(half), slice(half, None)):
+            _linear(x[part], out[part], packed, bias, vectors, program, shape, few_rows, hopper)
+        return
+    x = native.with_contiguous_rows(x)
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=x.device)
+    base = workspace.data_ptr()
+    call = native.Call(
+        native.matrix(x),
+        native.matrix(out),
+        base,
+        base + plan.exponents_offset,
+        base + plan.maxima_offset,
+        base + plan.partials_offset,
+        rows,
+        plan.padded_rows,
+        plan.tile_rows,
+        plan.span_steps,
+        plan.wgmma,
+    )
+    gpu.launch("linear", describe(shape, packed, bias, vectors, program), call)
+
+
+@torch.library.custom_op("fuseline::linear", mutates_args=("out",), device_types="cuda")
+def _linear_operator(
+    x: Tensor,
+    out: Tensor,
+    packed: list[Tensor],
+    bias: Tensor | None,
+    vectors: Tensor,
+    program: Tensor | None,
+    shape: list[int],
+    few_rows: bool,
+    hopper: bool,
+) -> None:
+    layer_shape = Shape(shape[0], shape[1], Scheme(shape[2]))
+    _linear(x, out, Packed(*packed), bias, vectors, program, layer_shape, few_rows, hopper)
+
+
+def select_top(scores: Tensor, values: Tensor, indices: Tensor) -> None:
+    """Fills `values` and `indices` with each row's largest scores: ties to the lower index, NaN last."""
+    gpu = native.gpu(scores.device.index)
+    (rows, columns), k = scores.shape, values.shape[1]
+    segments = max(1, min(columns // _TOP_K_SEGMENT, 4 * gpu.processors // rows))
+    candidates = torch.empty(
+        rows, segments if segments > 1 else 0, k, dtype=torch.int64, device=scores.device
+    )
+    results = (tensor.data_ptr() for tensor in (candidates, values, indices))
+    gpu.launch("top_k", scores.data_ptr(), rows, columns, k, segments, *results)

@@ -1,0 +1,68 @@
+"""The accumulator machine that epilogues compile to. csrc/epilogue.cuh mirrors these numbers."""
+
+import struct
+from collections.abc import Iterable
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+SLOTS = 7  # with the accumulator, eight live values
+
+
+class Op(IntEnum):
+    """What an instruction does to the accumulator `a`, given its operand `b`."""
+
+    LOAD = 0  # a = b
+    STORE = auto()  # slots[slot] = a
+    WHERE = auto()  # a = a if slots[slot] != 0 else b
+    ADD = auto()
+    SUBTRACT = auto()
+    SUBTRACT_FROM = auto()  # a = b - a
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    DIVIDE_INTO = auto()  # a = b / a
+    LESS = auto()
+    LESS_EQUAL = auto()
+    GREATER = auto()
+    GREATER_EQUAL = auto()
+    MINIMUM = auto()
+    MAXIMUM = auto()
+    LEAKY_RELU = auto()  # b is the slope
+    RELU = auto()
+    ABS = auto()
+    EXP = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    SILU = auto()
+    SOFTPLUS = auto()
+    MISH = auto()
+    GELU = auto()
+    GELU_TANH = auto()
+
+
+class Source(IntEnum):
+    NONE = 0
+    CONSTANT = auto()
+    Y = auto()
+    X = auto()
+    VECTOR = auto()
+    SLOT = auto()
+
+
+class Operand(NamedTuple):
+    source: Source = Source.NONE
+    position: int = 0  # which vector or slot
+    constant: float = 0.0
+
+
+class Instruction(NamedTuple):
+    op: Op
+    operand: Operand = Operand()
+    slot: int = 0
+
+
+def encode(program: Iterable[Instruction]) -> bytes:
+    """Eight bytes an instruction, as the kernels read them. The accumulator starts as `y`."""
+    return b"".join(
+        struct.pack("<BBBBf", op, operand.source, operand.position, slot, operand.constant)
+        for op, operand, slot in program
+    )
