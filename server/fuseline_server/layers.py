@@ -11,7 +11,7 @@ from fuseline_kernels import WeightSource
 from fuseline_server.errors import InvalidRequest
 
 MAX_NAME_LENGTH = 200
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.\-]*")
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
 class Origin(enum.Enum):
@@ -41,9 +41,9 @@ def quote(text: str) -> str:
 
 
 def check_name(name: str) -> None:
-    """Admit only names that are safe as a file name, in a log line and as a metric label."""
+    """Admit only names that are safe in a log line and as a metric label, and that cannot climb a path."""
     if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         raise InvalidRequest(
-            f"a layer's name must be 1 to {MAX_NAME_LENGTH} ASCII letters, digits, '_', '.' or '-', "
-            f"and must not start with '.' or '-'; got {quote(name)}"
+            f"a layer's name must be 1 to {MAX_NAME_LENGTH} ASCII letters, digits, '_', '.', '-' or '/', "
+            f"with a letter, digit or '_' first and after each '/'; got {quote(name)}"
         )

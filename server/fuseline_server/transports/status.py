@@ -5,12 +5,14 @@ import logging
 
 from grpc import StatusCode
 
+from fuseline.codec import CodecError
 from fuseline_server import errors
 
 logger = logging.getLogger(__name__)
 
 _CODES: dict[type[BaseException], StatusCode] = {
     errors.InvalidRequest: StatusCode.INVALID_ARGUMENT,
+    CodecError: StatusCode.INVALID_ARGUMENT,
     errors.LayerNotFound: StatusCode.NOT_FOUND,
     errors.LayerExists: StatusCode.ALREADY_EXISTS,
     errors.LayerReadOnly: StatusCode.FAILED_PRECONDITION,

@@ -1,0 +1,50 @@
+"""The `fuseline-server` command."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fuseline_server.allocator import keep_freed_pages
+from fuseline_server.errors import StartupError
+from fuseline_server.logs import configure_logs
+from fuseline_server.settings import Settings, parse_settings
+
+logger = logging.getLogger("fuseline_server")
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    settings = parse_settings(arguments, os.environ)
+    configure_logs(settings.log_format, settings.log_level)
+    # Until there is something to drain. A container's first process ignores a signal without a handler.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: os._exit(128 + number if settings.check else 0))
+    try:
+        status = _run(settings)
+    except StartupError as error:
+        logger.error("%s", error)
+        status = 1
+    except Exception:
+        logger.critical("the server failed", exc_info=True)
+        status = 1
+    sys.stdout.flush()
+    logging.shutdown()
+    # A normal exit would wait for threads, and one may be stuck in a lost GPU or half way through a load.
+    os._exit(status)
+
+
+def _run(settings: Settings) -> int:
+    keep_freed_pages()
+    # gRPC's core reads these when it loads. Its own log would break the format of ours.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # Imported late, so that --help and a mistyped flag do not wait for torch.
+    from fuseline_server import app
+
+    return app.check(settings) if settings.check else app.serve(settings)
+
+
+if __name__ == "__main__":
+    main()

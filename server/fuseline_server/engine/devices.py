@@ -1,0 +1,41 @@
+"""Turns --device into a `Device`."""
+
+import logging
+
+import torch
+
+from fuseline_kernels import KernelBuildError
+from fuseline_server.engine.cuda import CudaDevice
+from fuseline_server.engine.device import CpuDevice, Device
+from fuseline_server.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+def open_device(choice: str) -> Device:
+    device: Device
+    if choice == "cpu":
+        device = CpuDevice()
+    elif choice == "auto" and not torch.cuda.is_available():
+        logger.warning("no GPU found: serving on the CPU, which is far slower", extra={"cause": _no_gpu()})
+        device = CpuDevice()
+    else:
+        device = _open_gpu(int(choice.partition(":")[2] or 0))
+    fields = {"device": device.torch_device, "device_name": device.name, "kernel_path": device.kernel_path}
+    logger.info("device ready", extra=fields)
+    return device
+
+
+def _open_gpu(index: int) -> Device:
+    if not torch.cuda.is_available():
+        raise StartupError(f"--device cuda needs a GPU, but {_no_gpu()}")
+    if index >= (count := torch.cuda.device_count()):
+        raise StartupError(f"there is no cuda:{index}: the GPUs are numbered from 0 to {count - 1}")
+    try:
+        return CudaDevice(torch.device("cuda", index))
+    except KernelBuildError as error:
+        raise StartupError(f"the GPU's kernels are not available: {error}") from None
+
+
+def _no_gpu() -> str:
+    return "this build of torch has no CUDA" if torch.version.cuda is None else "the driver reports none"

@@ -1,0 +1,81 @@
+"""Prepares layers on a thread and stream of its own, so that calls keep their latency."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from fuseline_kernels import FEW_ROWS, FusedLinear
+from fuseline_server.allocator import return_free_pages
+from fuseline_server.engine.buffers import Buffers
+from fuseline_server.engine.device import Device, is_out_of_memory
+from fuseline_server.engine.registry import ResidentLayer
+from fuseline_server.errors import InternalError, InvalidRequest, Overloaded, ServerError, Unavailable
+from fuseline_server.layers import LayerSpec
+from fuseline_server.versions import VersionedWeight
+
+logger = logging.getLogger(__name__)
+
+
+class Loader:
+    def __init__(
+        self, device: Device, buffers: Buffers, on_device_lost: Callable[[BaseException], object]
+    ) -> None:
+        self._device = device
+        self._buffers = buffers
+        self._on_device_lost = on_device_lost
+        self._thread = ThreadPoolExecutor(1, "loader", initializer=device.bind_loader)
+
+    async def prepare(self, spec: LayerSpec) -> ResidentLayer:
+        outcome = await asyncio.wrap_future(self._thread.submit(self._try_to_prepare, spec))
+        if isinstance(outcome, ServerError):
+            raise outcome
+        return outcome
+
+    def trim(self) -> asyncio.Future[None]:
+        """Give back the memory of layers that have gone, after whatever is being prepared now."""
+        return asyncio.wrap_future(self._thread.submit(self._trim))
+
+    def _try_to_prepare(self, spec: LayerSpec) -> ResidentLayer | ServerError:
+        # Errors are returned, not raised: a traceback would keep the half-built layer's memory.
+        try:
+            return self._prepare(spec)
+        except ValueError as error:
+            return InvalidRequest(f"layer '{spec.name}': {error}")
+        except Exception as error:
+            try:
+                self._device.synchronize()
+            except Exception as sticky:
+                self._on_device_lost(sticky)
+                return Unavailable("the server has lost its device")
+            if is_out_of_memory(error):
+                out_features, in_features = spec.weight.shape
+                return Overloaded(
+                    f"out of memory on {self._device.torch_device} for layer '{spec.name}' "
+                    f"({out_features} x {in_features})"
+                )
+            logger.error("a layer could not be prepared", extra={"layer": spec.name}, exc_info=error)
+            return InternalError()
+
+    def _prepare(self, spec: LayerSpec) -> ResidentLayer:
+        device = self._device.torch_device
+        weight = VersionedWeight(spec)
+        module = FusedLinear(
+            weight, spec.bias, spec.epilogue, dict(spec.vectors), spec.precision, device=device
+        )
+        # CUDA loads a kernel at its first launch. No caller should pay for that, or find that it fails.
+        x = torch.zeros(1, module.in_features, device=device)
+        for total_rows in (1, FEW_ROWS + 1) if device.type == "cuda" else (1,):
+            module(x, total_rows=total_rows)
+        module.top_k(x, 1)[0].cpu()
+        return ResidentLayer(spec.name, weight.version(), spec.origin, module)
+
+    def _trim(self) -> None:
+        self._buffers.device.shrink(0)
+        try:
+            self._device.trim()
+        except Exception as error:
+            self._on_device_lost(error)
+        return_free_pages()

@@ -1,0 +1,17 @@
+"""The HTTP endpoint that Prometheus scrapes."""
+
+from prometheus_client import start_http_server
+
+from fuseline_server.errors import StartupError
+from fuseline_server.metrics.metrics import Metrics
+
+
+def serve_metrics(metrics: Metrics, host: str, port: int) -> int:
+    """Serve from a thread of its own, so that a busy event loop can still be watched. Returns the port."""
+    try:
+        server, _ = start_http_server(port, host, metrics.registry)
+    except OSError as error:
+        raise StartupError(
+            f"cannot serve metrics on {host}:{port}: {error.strerror}; choose another with --metrics-port"
+        ) from None
+    return server.server_port
