@@ -1,5 +1,7 @@
 """The client of Fuseline, a server of GPU-resident weight matrices."""
 
+from fuseline.async_client import AsyncClient
+from fuseline.client import Client
 from fuseline.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -17,6 +19,8 @@ from fuseline.records import LayerInfo, ServerInfo
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncClient",
+    "Client",
     "DeadlineExceededError",
     "FailedPreconditionError",
     "FuselineError",

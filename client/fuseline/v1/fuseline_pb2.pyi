@@ -258,7 +258,7 @@ class Limits(_message.Message):
     def __init__(self, max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ..., max_top_k: _Optional[int] = ..., max_chain_layers: _Optional[int] = ..., max_shared_bytes: _Optional[int] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("id", "method", "layers", "versions", "dtype", "rows", "columns", "output_dtype", "k", "timeout_micros", "payload_bytes", "chunk", "input", "output")
+    __slots__ = ("id", "method", "layers", "versions", "dtype", "rows", "columns", "output_dtype", "k", "timeout_micros", "payload_bytes", "chunk", "input", "output", "restartable")
     ID_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +273,7 @@ class Call(_message.Message):
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    RESTARTABLE_FIELD_NUMBER: _ClassVar[int]
     id: int
     method: Method
     layers: _containers.RepeatedScalarFieldContainer[str]
@@ -287,19 +288,20 @@ class Call(_message.Message):
     chunk: Chunk
     input: Span
     output: Span
-    def __init__(self, id: _Optional[int] = ..., method: _Optional[_Union[Method, str]] = ..., layers: _Optional[_Iterable[str]] = ..., versions: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., output_dtype: _Optional[_Union[DataType, str]] = ..., k: _Optional[int] = ..., timeout_micros: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., input: _Optional[_Union[Span, _Mapping]] = ..., output: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+    restartable: bool
+    def __init__(self, id: _Optional[int] = ..., method: _Optional[_Union[Method, str]] = ..., layers: _Optional[_Iterable[str]] = ..., versions: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., output_dtype: _Optional[_Union[DataType, str]] = ..., k: _Optional[int] = ..., timeout_micros: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., input: _Optional[_Union[Span, _Mapping]] = ..., output: _Optional[_Union[Span, _Mapping]] = ..., restartable: _Optional[bool] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("key", "total_rows", "last", "restartable")
+    __slots__ = ("key", "total_rows", "last", "continues")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
-    RESTARTABLE_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
     key: int
     total_rows: int
     last: bool
-    restartable: bool
-    def __init__(self, key: _Optional[int] = ..., total_rows: _Optional[int] = ..., last: _Optional[bool] = ..., restartable: _Optional[bool] = ...) -> None: ...
+    continues: bool
+    def __init__(self, key: _Optional[int] = ..., total_rows: _Optional[int] = ..., last: _Optional[bool] = ..., continues: _Optional[bool] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("region", "offset", "size")
@@ -336,30 +338,34 @@ class StreamRequest(_message.Message):
     def __init__(self, payload: _Optional[bytes] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., allocate: _Optional[_Iterable[_Union[Allocation, _Mapping]]] = ..., release: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "code", "message", "versions", "columns", "payload_bytes")
+    __slots__ = ("id", "code", "message", "versions", "columns", "payload_bytes", "inner_row_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    INNER_ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: int
     code: int
     message: str
     versions: _containers.RepeatedScalarFieldContainer[str]
     columns: int
     payload_bytes: int
-    def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., columns: _Optional[int] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
+    inner_row_bytes: int
+    def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., columns: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., inner_row_bytes: _Optional[int] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes")
+    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes", "max_queue_calls")
     SERVER_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_CALLS_FIELD_NUMBER: _ClassVar[int]
     server_id: str
     max_message_bytes: int
     max_queue_bytes: int
-    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ...) -> None: ...
+    max_queue_calls: int
+    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
     __slots__ = ("payload", "replies", "greeting", "retire")

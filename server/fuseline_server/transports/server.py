@@ -2,8 +2,10 @@
 
 import asyncio
 import socket
+import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -16,6 +18,8 @@ from fuseline_server.transports import health, reflection
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.intake import Intake
 from fuseline_server.transports.management import ManagementTransport
+from fuseline_server.transports.shared_memory import SharedMemory
+from fuseline_server.transports.stream import StreamTransport
 from fuseline_server.transports.tls import server_credentials
 from fuseline_server.transports.unary import UnaryTransport
 
@@ -45,6 +49,7 @@ class Server:
         self.health = health.Health([SERVICE])
         self._backend = backend
         self._open_rpcs = _OpenRpcs()
+        self._shared_memory: SharedMemory | None = None
         self._cleanup = AsyncExitStack()
 
     async def start(self) -> int:
@@ -52,11 +57,13 @@ class Server:
         backend = self._backend
         server = grpc.aio.server(interceptors=[self._open_rpcs], options=_options(backend))
         port = _bind(server, backend)
+        shared_memory = self._shared_memory = await self._start_shared_memory()
 
         intake = Intake(backend)
         handlers = {
             **UnaryTransport(backend, intake).handlers(),
-            **ManagementTransport(backend, intake, None).handlers(),
+            **ManagementTransport(backend, intake, shared_memory.offer if shared_memory else None).handlers(),
+            **StreamTransport(backend).handlers(),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
@@ -71,11 +78,32 @@ class Server:
         self._backend.draining.set()
         if self._open_rpcs.tasks:
             await asyncio.wait(self._open_rpcs.tasks)
+        if self._shared_memory is not None:
+            await self._shared_memory.wait_for_clients()
 
     async def stop(self) -> None:
         self._backend.draining.set()
         self.health.close()
         await self._cleanup.aclose()
+
+    async def _start_shared_memory(self) -> SharedMemory | None:
+        settings = self._backend.settings
+        if not settings.max_shared_memory_bytes:
+            return None
+        folder = settings.socket_dir
+        try:
+            if folder is None:
+                folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fuseline-")))
+            folder.mkdir(parents=True, exist_ok=True)
+            shared_memory = SharedMemory(self._backend, folder.absolute())
+            await shared_memory.start()
+        except OSError as error:
+            raise StartupError(
+                f"cannot make the shared-memory socket in {folder or 'a temporary folder'}: "
+                f"{error.strerror or error}; choose another --socket-dir, or set --max-shared-memory-bytes 0"
+            ) from None
+        self._cleanup.push_async_callback(shared_memory.close)
+        return shared_memory
 
 
 def _options(backend: Backend) -> list[tuple[str, int]]:

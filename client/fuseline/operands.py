@@ -1,0 +1,138 @@
+"""A call's arguments as a matrix of rows, and its result in the form that the caller expects."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fuseline import arrays, codec
+from fuseline.codec import Array
+from fuseline.errors import InvalidArgumentError
+from fuseline.results import ResultPool
+from fuseline.v1 import fuseline_pb2 as pb
+
+Layers = str | Sequence[str]
+Version = str | Sequence[str | None] | None
+
+_MAX_NAME_LENGTH = 1024
+_MAX_CHAIN_LENGTH = 256
+
+
+class Operands:
+    """What one call computes. Whatever does not depend on the layers is checked here."""
+
+    def __init__(
+        self,
+        method: pb.Method,
+        layers: Layers,
+        x: Any,
+        *,
+        version: Version,
+        k: int = 0,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> None:
+        self.method = method
+        self.layers = _names(layers)
+        self.versions = () if version is None else _versions(version, len(self.layers))
+        self.k = _k(k) if method == pb.METHOD_TOP_K else 0
+        self._device = x.device if arrays.is_tensor(x) else None
+        array = arrays.to_numpy(x, "the input")
+        self.narrowed = array.dtype.kind == "f" and array.itemsize > 4 and hasattr(x, "dtype")
+        self._before, columns, self._after = _axes(method, array.shape)
+        # These rows keep the caller's strides and dtype: each chunk is converted as it is sent.
+        self.input = array.reshape(math.prod(self._before), columns)
+        self.dtype = arrays.wire_dtype(array.dtype)
+        self.output_dtype = self.dtype if dtype is None else arrays.float_dtype(dtype, "dtype")
+        self._out = out
+        self.direct_out: Array | None = None
+        if out is not None:
+            self._take_out(out, dtype_given=dtype is not None)
+
+    def _take_out(self, out: Any, *, dtype_given: bool) -> None:
+        if not (arrays.is_tensor(out) or (isinstance(out, np.ndarray) and out.flags.writeable)):
+            raise InvalidArgumentError("expected out to be a writable array or tensor")
+        dtype = arrays.float_dtype(out.dtype, "out's dtype")
+        if dtype_given and dtype != self.output_dtype:
+            raise InvalidArgumentError(f"dtype is {self.output_dtype.name}, but out holds {dtype.name}")
+        self.output_dtype = dtype
+        if isinstance(out, np.ndarray) or out.device.type == "cpu":
+            array = arrays.to_numpy(out, "out")
+            if array.flags.c_contiguous and array.dtype == dtype:
+                self.direct_out = array
+                # Chunks finish in any order and may be sent again, so the input must outlast them.
+                if np.may_share_memory(array, self.input):
+                    self.input = self.input.copy()
+
+    def check_out(self, columns: int) -> None:
+        expected = (*self._before, columns, *self._after)
+        if self._out is not None and tuple(self._out.shape) != expected:
+            raise InvalidArgumentError(f"expected out to have shape {expected}, got {tuple(self._out.shape)}")
+
+    def allocate(self, columns: int, pool: ResultPool) -> tuple[Array, ...]:
+        """The matrices that replies are written to, in the protocol's order."""
+        rows = len(self.input)
+        if self.method == pb.METHOD_TOP_K:
+            return pool.take(rows, columns, codec.INT64), pool.take(rows, columns, codec.FLOAT32)
+        if self.direct_out is not None:
+            return (self.direct_out.reshape(rows, columns),)
+        return (pool.take(rows, columns, self.output_dtype),)
+
+    def result(self, outputs: tuple[Array, ...]) -> Any:
+        if self.method == pb.METHOD_TOP_K:
+            indices, values = outputs
+            return self._as_given(values), self._as_given(indices)
+        if self._out is None:
+            return self._as_given(outputs[0])
+        if self.direct_out is None:
+            shaped = outputs[0].reshape(self._out.shape)
+            if isinstance(self._out, np.ndarray):
+                np.copyto(self._out, shaped)
+            else:
+                self._out.detach().copy_(arrays.to_tensor(shaped))
+        return self._out
+
+    def _as_given(self, output: Array) -> Any:
+        shaped = output.reshape(*self._before, output.shape[1], *self._after)
+        return shaped if self._device is None else arrays.to_tensor(shaped).to(self._device)
+
+
+def checked_name(name: object) -> str:
+    """A layer's name, once it is known to fit in a message. The server applies the finer rules."""
+    if not isinstance(name, str) or len(name) > _MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidArgumentError(f"expected a layer's name, got {name!r:.80}")
+    return name
+
+
+def _names(layers: Layers) -> tuple[str, ...]:
+    if isinstance(layers, str) or not isinstance(layers, Sequence):
+        return (checked_name(layers),)
+    if not 0 < len(layers) <= _MAX_CHAIN_LENGTH:
+        raise InvalidArgumentError(f"expected a layer or a short chain of layers, got {len(layers)} names")
+    return tuple(map(checked_name, layers))
+
+
+def _versions(version: str | Sequence[str | None], count: int) -> tuple[str, ...]:
+    given = [version] if isinstance(version, str) or not isinstance(version, Sequence) else version
+    if len(given) != count or not all(each is None or isinstance(each, str) for each in given):
+        raise InvalidArgumentError(f"expected one version for each of {count} layer(s), got {version!r:.200}")
+    return tuple(each or "" for each in given)
+
+
+def _k(k: int) -> int:
+    if not hasattr(k, "__index__") or not 0 < k < 1 << 31:
+        raise InvalidArgumentError(f"expected k to be a whole number from 1 to the layer's width, got {k!r}")
+    return operator.index(k)
+
+
+def _axes(method: pb.Method, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
+    """The axes before the features, the number of features, and the axes after them."""
+    if method == pb.METHOD_MAT_VEC:
+        if not shape or shape[1:] not in ((), (1,)):
+            raise InvalidArgumentError(f"expected a vector of shape (in,) or (in, 1), got {shape}")
+        return (), shape[0], shape[1:]
+    if not shape:
+        raise InvalidArgumentError("expected an input of shape (..., in), got a scalar")
+    return shape[:-1], shape[-1], ()

@@ -1,0 +1,64 @@
+"""Where the server is, and how to connect to it."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+import grpc
+
+from fuseline.errors import InvalidArgumentError
+
+SERVICE = "/fuseline.v1.Fuseline/"
+
+# How long an unavailable server is tried again. It covers a reconnection, or a move to another replica.
+RETRY_SECONDS = 2.0
+
+_OPTIONS = (
+    ("grpc.lb_policy_name", "round_robin"),
+    # Channels to one address otherwise share one TCP connection.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", -1),
+    # gRPC's own retries keep a copy of what is sent, and know nothing of the calls inside a stream.
+    ("grpc.enable_retries", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    target: str
+    credentials: grpc.ChannelCredentials | None
+    metadata: tuple[tuple[str, str], ...] = field(repr=False)
+
+    @classmethod
+    def of(cls, target: str, token: str | None, tls: bool | grpc.ChannelCredentials | None) -> "Endpoint":
+        if not isinstance(target, str) or not target or target.startswith(("http://", "https://")):
+            raise InvalidArgumentError(f"expected a gRPC target such as 'localhost:50051', got {target!r}")
+        if not (tls is None or isinstance(tls, bool | grpc.ChannelCredentials)):
+            raise InvalidArgumentError(f"expected tls to be True or grpc.ChannelCredentials, got {tls!r:.80}")
+        if token is not None and not (
+            isinstance(token, str) and token.isascii() and token.strip().isprintable()
+        ):
+            raise InvalidArgumentError("expected the token to be a string of printable ASCII")
+        credentials = grpc.ssl_channel_credentials() if tls is True else tls or None
+        return cls(target, credentials, (("authorization", f"Bearer {token.strip()}"),) if token else ())
+
+    def channel(self) -> grpc.Channel:
+        """A channel with connections of its own, which are made when it is first used."""
+        if self.credentials is None:
+            return grpc.insecure_channel(self.target, _OPTIONS)
+        return grpc.secure_channel(self.target, self.credentials, _OPTIONS)
+
+
+def backoff(failures: int) -> float:
+    """The pause before trying again. The first retries go at once, since another replica may be ready."""
+    return 0.0 if failures < 3 else min(0.01 * 2.0 ** min(failures - 3, 5), 0.25)
+
+
+def time_left(deadline: float) -> float | None:
+    """The timeout for a deadline on `time.monotonic`'s clock; None if there is none."""
+    return None if deadline == math.inf else max(deadline - time.monotonic(), 0.0)
