@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from functools import partial
 
 from fuseline_server.engine.admission import Admission
 from fuseline_server.engine.buffers import Buffers
@@ -38,8 +37,12 @@ class Engine:
         self._refusal: str | None = _STARTING
         self._buffers = Buffers(device)
 
-        on_completion = partial(self._loop.call_soon_threadsafe, self._deliver)
-        on_loss = partial(self._loop.call_soon_threadsafe, self._give_up)
+        def on_completion(completion: Completion) -> None:
+            self._loop.call_soon_threadsafe(self._deliver, completion)
+
+        def on_loss(cause: BaseException) -> None:
+            self._loop.call_soon_threadsafe(self._give_up, cause)
+
         registry = Registry()
         self._planner = Planner(registry, device.slice_products)
         self._runner = Runner(device, self._buffers, on_completion, on_loss)

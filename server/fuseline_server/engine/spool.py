@@ -19,7 +19,8 @@ class Spool:
     def __init__(self, shape: tuple[int, int], dtype: torch.dtype, folder: Path | None) -> None:
         self.shape = shape
         self.dtype = dtype
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder)  # noqa: SIM115
+        where = None if folder is None else str(folder)
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=where)  # noqa: SIM115
         # An abandoned upload is closed while another thread may still be reading or writing it.
         self._lock = threading.Lock()
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-import pynvml
+import pynvml  # type: ignore[import-untyped]
 import torch
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector

@@ -3,7 +3,9 @@
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
+import grpc
 from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
 from fuseline_server.errors import Unauthenticated
 from fuseline_server.transports.backend import Backend
@@ -12,17 +14,20 @@ from fuseline_server.transports.status import status_of
 SERVICE: str = reflection.SERVICE_NAME
 
 
-class Reflection(reflection.aio.ReflectionServicer):
-    def __init__(self, backend: Backend, services: Iterable[str]) -> None:
-        super().__init__(services)
-        self._backend = backend
+def reflection_handler(backend: Backend, services: Iterable[str]) -> grpc.GenericRpcHandler:
+    servicer: Any = reflection.aio.ReflectionServicer(services)
 
-    async def ServerReflectionInfo(self, requests: Any, context: Any) -> AsyncIterator[Any]:
+    async def reflect(requests: Any, context: Any) -> AsyncIterator[ServerReflectionResponse]:
         try:
-            self._backend.access.check_read(context.invocation_metadata())
+            backend.access.check_read(context.invocation_metadata())
         except Unauthenticated as error:
             code, message = status_of(error)
-            self._backend.metrics.record("Reflection", "", code.name, 0.0)
+            backend.metrics.record("Reflection", "", code.name, 0.0)
             await context.abort(code, message)
-        async for response in super().ServerReflectionInfo(requests, context):
+        async for response in servicer.ServerReflectionInfo(requests, context):
             yield response
+
+    handler: Any = grpc.stream_stream_rpc_method_handler(
+        reflect, ServerReflectionRequest.FromString, ServerReflectionResponse.SerializeToString
+    )
+    return grpc.method_handlers_generic_handler(SERVICE, {"ServerReflectionInfo": handler})

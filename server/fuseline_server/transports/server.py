@@ -10,7 +10,6 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import StartupError
@@ -67,8 +66,8 @@ class Server:
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
-        servicer = reflection.Reflection(backend, [SERVICE, health.SERVICE, reflection.SERVICE])
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(servicer, server)
+        services = [SERVICE, health.SERVICE, reflection.SERVICE]
+        server.add_generic_rpc_handlers([reflection.reflection_handler(backend, services)])
         await server.start()
         self._cleanup.push_async_callback(server.stop, _GOODBYE_SECONDS)
         return port

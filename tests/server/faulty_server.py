@@ -1,0 +1,74 @@
+"""Runs the real server with faults that a layer's name switches on. FAULTS is a folder for signals.
+
+| name begins with | what happens to its batches |
+|---|---|
+| `gated` | wait while the file `gate` exists, having made the file `waiting` |
+| `tight` | run out of memory above 2 rows |
+| `huge` | always run out of memory |
+| `broken` | raise an error that the device survives |
+| `sticky` | wait at the gate, then raise an error that the device does not survive |
+| `fatal` | wait at the gate, then kill the runner's thread |
+
+Preparing any layer waits while the file `slow-load` exists, and runs out of memory while `no-memory` does.
+The device is lost as soon as the file `lost` exists.
+"""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from fuseline_server.__main__ import main
+from fuseline_server.engine.cuda import CudaDevice
+from fuseline_server.engine.device import CpuDevice
+from fuseline_server.engine.loader import Loader
+from fuseline_server.engine.plans import Plan
+
+FOLDER = Path(os.environ["FAULTS"])
+
+
+def wait_at(gate):
+    if (FOLDER / gate).exists():
+        (FOLDER / "waiting").touch()
+    while (FOLDER / gate).exists():
+        time.sleep(0.005)
+
+
+def run(plan, source, target, rows, real=Plan.run):
+    kind = plan.name.partition(".")[0]
+    if kind in ("gated", "sticky", "fatal"):
+        wait_at("gate")
+    if kind == "huge" or (kind == "tight" and rows > 2):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    if kind == "sticky":
+        (FOLDER / "lost").touch()
+    if kind in ("broken", "sticky"):
+        raise RuntimeError(f"CUDA error in {__file__}")
+    if kind == "fatal":
+        raise SystemExit
+    return real(plan, source, target, rows)
+
+
+def prepare(loader, spec, real=Loader._prepare):
+    layer = real(loader, spec)
+    wait_at("slow-load")
+    if (FOLDER / "no-memory").exists():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return layer
+
+
+def losable(real):
+    def synchronize(device):
+        if (FOLDER / "lost").exists():
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        real(device)
+
+    return synchronize
+
+
+Plan.run = run
+Loader._prepare = prepare
+for device in (CpuDevice, CudaDevice):
+    device.synchronize = losable(device.synchronize)
+main()

@@ -1,0 +1,200 @@
+"""Overload, callers who leave, and batches that fail. The server must outlive them all."""
+
+import contextlib
+import itertools
+import queue
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from fuseline import codec
+from tests.harness import wait_until
+from tests.server.faults import FaultyServer
+from tests.server.stubs import header, integers, refused, unique_name, upload_messages
+
+CALLS, MIB = 12, 1 << 20
+W = integers(4, 256)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    limits = ("--max-queue-calls", CALLS, "--max-queue-bytes", "8MiB", "--max-message-bytes", "12MiB")
+    with FaultyServer(tmp_path_factory.mktemp("faults"), *limits) as running:
+        yield running
+
+
+def layer(stubs, kind):
+    return stubs.put(f"{kind}.{unique_name()}", W).name
+
+
+def output(call):
+    return codec.decode(call.result().output)
+
+
+def counted(server, code, **labels):
+    return server.metric("fuseline_requests_total", code=code, **labels)
+
+
+@pytest.mark.parametrize(
+    ("rows", "room", "flag"), [(1, CALLS, "--max-queue-calls"), (2048, 3, "--max-queue-bytes")]
+)
+def test_overload_is_refused_and_counted_wave_after_wave(server, stubs, rows, room, flag):
+    name, x, sizes = layer(stubs, "gated"), integers(rows, 256), []
+    for wave in range(1, 9):
+        before = counted(server, "RESOURCE_EXHAUSTED")
+        with server.switch("gate"):
+            calls = [stubs.start_dense(name, x) for _ in range(40)]
+            wait_until(lambda calls=calls: sum(call.done() for call in calls) == 40 - room)
+            refusals = [call for call in calls if call.done()]
+            assert {call.code().name for call in refusals} == {"RESOURCE_EXHAUSTED"}
+            assert all(flag in call.details() for call in refusals)
+        for call in set(calls) - set(refusals):
+            np.testing.assert_array_equal(output(call), x @ W.T)
+        assert counted(server, "RESOURCE_EXHAUSTED") - before == 40 - room
+        assert counted(server, "OK", layer=name, method="DenseLayer") == wave * room
+        wait_until(lambda: server.metric("fuseline_queue_bytes") == 0)
+        sizes.append(psutil.Process(server.pid).memory_info().rss)
+    # Keeping the last five waves would take 400 MiB.
+    assert sizes[-1] - sizes[2] < 120 * MIB
+
+
+def test_what_waits_goes_as_one_batch(server, stubs):
+    name, inputs = layer(stubs, "gated"), [integers(1, 256, seed=seed) for seed in range(CALLS)]
+    with server.switch("gate"):
+        calls = [stubs.start_dense(name, inputs[0])]
+        server.wait_until_held()
+        calls += [stubs.start_dense(name, x) for x in inputs[1:]]
+        server.wait_for_queue(CALLS)
+    for call, x in zip(calls, inputs, strict=True):
+        np.testing.assert_array_equal(output(call), x @ W.T)
+    assert server.metric("fuseline_batch_rows_count", layer=name) == 2
+
+
+def test_work_whose_caller_has_gone_is_not_run(server, stubs):
+    gated, name, x = layer(stubs, "gated"), layer(stubs, "plain"), integers(1, 256)
+    with server.switch("gate"):
+        first = stubs.start_dense(gated, x)
+        server.wait_until_held()
+        cancelled, kept = stubs.start_dense(name, x), stubs.start_dense(name, x)
+        late = stubs.start_dense(name, x, timeout=1)
+        server.wait_for_queue(4)
+        cancelled.cancel()
+        assert late.code().name == "DEADLINE_EXCEEDED"
+        wait_until(lambda: counted(server, "CANCELLED", layer=name) == 1)
+        wait_until(lambda: counted(server, "DEADLINE_EXCEEDED", layer=name) == 1)
+    np.testing.assert_array_equal(output(first), output(kept))
+    assert server.metric("fuseline_batch_rows_sum", layer=name) == 1
+    server.wait_for_queue(0)
+
+
+def test_calls_beyond_a_limit_name_it(server, stubs):
+    wide = stubs.new_layer(integers(1 << 16, 1))
+    with refused("RESOURCE_EXHAUSTED", "--max-message-bytes", str(100_000 << 18)):
+        stubs.dense(wide, integers(100_000, 1))
+    with refused("RESOURCE_EXHAUSTED", "--max-queue-bytes"):
+        stubs.dense(wide, integers(40, 1))
+    before = counted(server, "RESOURCE_EXHAUSTED")
+    with refused("RESOURCE_EXHAUSTED", str(12 * MIB)):
+        stubs.dense(wide, integers(4 * MIB, 1))
+    wait_until(lambda: counted(server, "RESOURCE_EXHAUSTED") == before + 1)
+    assert stubs.dense(wide, integers(1)).shape == (1 << 16,)
+
+
+def test_callers_who_never_send_their_request_hold_nobody_up(server, stubs):
+    name, x = layer(stubs, "plain"), integers(256)
+    never = queue.SimpleQueue()
+    stalling = stubs.channel.stream_unary("/fuseline.v1.Fuseline/DenseLayer")
+    stalled = [stalling.future(iter(never.get, None)) for _ in range(20)]
+    np.testing.assert_array_equal(stubs.dense(name, x), W @ x)
+    before = counted(server, "CANCELLED"), counted(server, "RESOURCE_EXHAUSTED")
+    for call in stalled:
+        call.cancel()
+    for _ in stalled:
+        never.put(None)
+    wait_until(
+        lambda: counted(server, "CANCELLED") + counted(server, "RESOURCE_EXHAUSTED") == sum(before) + 20
+    )
+    assert counted(server, "RESOURCE_EXHAUSTED") == before[1]
+
+
+def test_a_batch_that_does_not_fit_is_run_in_smaller_ones(server, stubs):
+    gated, name = layer(stubs, "gated"), layer(stubs, "tight")
+    inputs = [integers(rows, 256, seed=seed) for seed, rows in enumerate((1, 2, 9, 1, 70, 3))]
+    with server.switch("gate"):
+        first = stubs.start_dense(gated, inputs[0])
+        server.wait_until_held()
+        calls = [stubs.start_dense(name, x) for x in inputs]
+        server.wait_for_queue(len(calls) + 1)
+    first.result()
+    for call, x in zip(calls, inputs, strict=True):
+        np.testing.assert_array_equal(output(call), x @ W.T)
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "cause"),
+    [("huge", "RESOURCE_EXHAUSTED", "out of memory"), ("broken", "INTERNAL", "log")],
+)
+def test_a_failing_call_fails_alone_and_shows_no_path(server, stubs, kind, code, cause):
+    bad, good, x = layer(stubs, kind), layer(stubs, "plain"), integers(5, 256)
+    calls = [stubs.start_dense(name, x) for name in (bad, good) * 4]
+    for call in calls[::2]:
+        assert call.code().name == code
+        assert cause in call.details()
+        assert "/" not in call.details()
+    for call in calls[1::2]:
+        np.testing.assert_array_equal(output(call), x @ W.T)
+    server.wait_for_queue(0)
+    assert stubs.health() == "SERVING"
+    assert all(line[:4].isdigit() for line in server.log.splitlines())
+
+
+def test_an_upload_that_runs_out_of_memory_leaves_the_old_layer(server, stubs):
+    name, x = layer(stubs, "plain"), integers(256)
+    with server.switch("no-memory"), refused("RESOURCE_EXHAUSTED", "out of memory", name):
+        stubs.put(name, -W, replace=True)
+    np.testing.assert_array_equal(stubs.dense(name, x), W @ x)
+
+
+def test_calls_go_on_while_a_layer_is_prepared_and_an_abandoned_one_never_serves(server, stubs):
+    name, x = layer(stubs, "plain"), integers(256)
+    with server.switch("slow-load"):
+        upload = stubs.rpc.PutLayer.future(upload_messages(name, -W, replace=True))
+        server.wait_until_held()
+        np.testing.assert_array_equal(stubs.dense(name, x), W @ x)
+        upload.cancel()
+        wait_until(lambda: counted(server, "CANCELLED", method="PutLayer", layer=name) == 1)
+    stubs.new_layer(W)
+    np.testing.assert_array_equal(stubs.dense(name, x), W @ x)
+
+
+def test_an_upload_abandoned_half_way_frees_its_spool(server, stubs):
+    name, process = layer(stubs, "plain"), psutil.Process(server.pid)
+    weight, never = np.zeros((1 << 14, 1024), np.float32), queue.SimpleQueue()
+
+    def spools():
+        return [path for path in _open_paths(process) if "(deleted)" in path and "/fl-" in path]
+
+    half = itertools.islice(upload_messages(name, weight, replace=True), 50)
+    upload = stubs.rpc.PutLayer.future(itertools.chain(half, iter(never.get, None)))
+    wait_until(spools, what="the upload to reach the disk")
+    upload.cancel()
+    never.put(None)
+    wait_until(lambda: not spools(), what="the spool to be closed")
+    wait_until(lambda: counted(server, "CANCELLED", method="PutLayer", layer=name) == 1)
+    assert stubs.layers()[name].out_features == len(W)
+
+
+def _open_paths(process):
+
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield str(link.readlink())
+
+
+def test_an_enormous_upload_is_refused_at_its_header(stubs):
+    message = header("enormous", W)
+    message.header.weight.shape[:] = [1 << 24, 1 << 24]
+    with refused("RESOURCE_EXHAUSTED", "device's memory"):
+        stubs.rpc.PutLayer(iter([message]))
