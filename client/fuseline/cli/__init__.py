@@ -1,0 +1,5 @@
+"""The `fuseline` command."""
+
+from fuseline.cli.run import main
+
+__all__ = ["main"]

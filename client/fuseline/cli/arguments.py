@@ -1,0 +1,220 @@
+"""The command line, and its help."""
+
+import argparse
+import math
+import os
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fuseline import __version__
+from fuseline.cli.exits import EXIT_HELP
+
+_DTYPES = ("float32", "float16", "bfloat16")
+
+_AddVerb = Callable[..., argparse.ArgumentParser]
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="fuseline",
+        description="Manage and call the layers of a Fuseline server. Each verb has its own --help.",
+        epilog=EXIT_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"fuseline {__version__}")
+    _add_common(parser, with_defaults=True)
+    verbs = parser.add_subparsers(title="verbs", metavar="VERB", dest="verb", required=True)
+
+    def add_verb(
+        name: str, handler: str, summary: str, *examples: str, more: str = ""
+    ) -> argparse.ArgumentParser:
+        verb = verbs.add_parser(
+            name,
+            help=summary,
+            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}. {more}", 100),
+            epilog="\n  ".join(["examples:", *(f"fuseline {name} {example}" for example in examples)]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        verb.set_defaults(handler=handler)
+        _add_common(verb, with_defaults=False)
+        return verb
+
+    _add_management(add_verb)
+    _add_calls(add_verb)
+    _add_health(add_verb)
+    _add_bench(add_verb)
+    return parser.parse_args(argv)
+
+
+def _add_common(parser: argparse.ArgumentParser, *, with_defaults: bool) -> None:
+    """These may come before or after the verb, so a verb's copy of them must set nothing by default."""
+    group = parser.add_argument_group("common options")
+
+    def add(flag: str, text: str, variable: str = "", default: object = None, **more: Any) -> None:
+        value = os.environ.get(variable) or default
+        text += f" [${variable}]" if variable else ""
+        group.add_argument(flag, help=text, default=value if with_defaults else argparse.SUPPRESS, **more)
+
+    add("--server", "default: localhost:50051", "FUSELINE_SERVER", "localhost:50051", metavar="HOST:PORT")
+    add("--json", "print JSON instead of text", default=False, action="store_true")
+    add("--timeout", "default: 60; 5 for health, none for put", type=_seconds, metavar="SECONDS")
+    add("--transport", "default: auto", default="auto", choices=("auto", "grpc", "shm"))
+    add("--token-file", "a file holding the bearer token; or set $FUSELINE_TOKEN", type=Path, metavar="FILE")
+    add("--tls", "use TLS, trusting the system's authorities", default=False, action="store_true")
+    add("--tls-ca", "use TLS, trusting this authority", "FUSELINE_CLIENT_TLS_CA", type=Path, metavar="FILE")
+    add("--tls-cert", "a client certificate, for mTLS", "FUSELINE_CLIENT_TLS_CERT", type=Path, metavar="FILE")
+    add("--tls-key", "that certificate's key", "FUSELINE_CLIENT_TLS_KEY", type=Path, metavar="FILE")
+
+
+def _add_management(add_verb: _AddVerb) -> None:
+    add_verb("layers", "manage:layers", "list the layers that are served", "", "--json")
+
+    put = add_verb(
+        "put",
+        "manage:put",
+        "upload layers from a weight file",
+        "fc weight.npy --bias bias.npy --epilogue 'relu(y)'",
+        "encoder params.npz --weight W_enc --transpose --bias b_enc --replace",
+        "model.safetensors --only 'encoder.*'",
+        more="With NAME, upload one layer under that name. Without it, upload every layer in FILE under "
+        "its own name. A SOURCE is the name of a tensor in FILE, a file that holds one array, or a number.",
+    )
+    put.add_argument("name", nargs="?", metavar="NAME", help="the name to serve the layer under")
+    put.add_argument(
+        "file", type=Path, metavar="FILE", help=".npy, .npz, safetensors, torch, or a model folder"
+    )
+    put.add_argument("--weight", metavar="TENSOR", help="default: FILE's layer called NAME, or its only one")
+    bias = put.add_mutually_exclusive_group()
+    bias.add_argument("--bias", metavar="SOURCE", help="default: the layer's own, unless --weight is given")
+    bias.add_argument("--no-bias", dest="bias", action="store_const", const=False, help="leave the bias out")
+    put.add_argument(
+        "--vector",
+        action="append",
+        default=[],
+        type=_named_source,
+        metavar="NAME=SOURCE",
+        help="a vector for the epilogue; repeatable",
+    )
+    put.add_argument(
+        "--transpose", action=argparse.BooleanOptionalAction, help="the weight is stored [in, out]"
+    )
+    put.add_argument(
+        "--only", action="append", default=[], metavar="GLOB", help="just these layers; repeatable"
+    )
+    put.add_argument("--epilogue", default="y", metavar="EXPRESSION", help="as 'relu(y) / 2'; default: y")
+    put.add_argument("--precision", choices=("high", "fast"), default="high", help="default: high")
+    put.add_argument("--replace", action="store_true", help="swap out an uploaded layer of the same name")
+
+    delete = add_verb("delete", "manage:delete", "delete uploaded layers", "fc")
+    delete.add_argument("names", nargs="+", metavar="NAME", help="the layers to delete, in order")
+
+
+def _add_calls(add_verb: _AddVerb) -> None:
+    matvec = add_verb(
+        "matvec", "calls:matvec", "multiply a vector by a layer's weight alone", "fc v.npy -o y.npy"
+    )
+    dense = add_verb(
+        "dense",
+        "calls:dense",
+        "run rows through a layer, or a chain of them",
+        "fc x.npy -o y.npy",
+        "up down x.npy --json",
+    )
+    top_k = add_verb(
+        "top-k",
+        "calls:top_k",
+        "find each row's largest outputs",
+        "table queries.npy -k 5",
+        "table queries.npy -o scores.npy --indices ids.npy",
+    )
+    matvec.add_argument("layers", nargs=1, metavar="LAYER", help="its bias and epilogue are not applied")
+    for verb in (dense, top_k):
+        verb.add_argument("layers", nargs="+", metavar="LAYER", help="several make a chain")
+    for verb, shape in ((matvec, "(in,) or (in, 1)"), (dense, "(..., in)"), (top_k, "(..., in)")):
+        verb.add_argument("input", type=Path, metavar="INPUT.npy", help=f"an array of shape {shape}")
+        verb.add_argument(
+            "-o", "--output", type=Path, metavar="FILE.npy", help="save the result, not print it"
+        )
+        verb.add_argument(
+            "--layer-version",
+            action="append",
+            metavar="VERSION",
+            help="fail if the layer has changed; give one for each layer",
+        )
+    for verb in (matvec, dense):
+        verb.add_argument("--dtype", choices=_DTYPES, help="of the result; default: the input's")
+    top_k.add_argument("-k", type=_count, default=10, help="default: 10")
+    top_k.add_argument(
+        "--indices", type=Path, metavar="FILE.npy", help="save the indices; -o saves the values"
+    )
+
+
+def _add_health(add_verb: _AddVerb) -> None:
+    health = add_verb(
+        "health",
+        "health:health",
+        "ask whether the server is serving",
+        "",
+        "--wait --timeout 120",
+        more="Exits with 0 if it is, and with 1 if it is not or cannot be reached. Needs no token.",
+    )
+    health.add_argument(
+        "--wait", action="store_true", help="keep asking until it serves, or --timeout passes"
+    )
+    health.add_argument("--tls-server-name", metavar="NAME", help="the name on the certificate, if not HOST")
+
+
+def _add_bench(add_verb: _AddVerb) -> None:
+    bench = add_verb(
+        "bench",
+        "bench:bench",
+        "measure a layer's latency and throughput",
+        "fc --rows 1024",
+        "fc --callers 64 --processes 8 --transport grpc --json",
+        more="Each caller sends its own random input again as soon as it has an answer, and checks that "
+        "every answer has the bits that it got before the load began.",
+    )
+    bench.add_argument("layers", nargs="+", metavar="LAYER", help="several make a chain")
+    bench.add_argument(
+        "--method", choices=("dense", "matvec", "top-k"), default="dense", help="default: dense"
+    )
+    for flag, default, text in (
+        ("--rows", 1, "rows in a call"),
+        ("--callers", 1, "calls in flight, over all processes"),
+        ("--processes", 1, "client processes"),
+        ("-k", 10, "for top-k"),
+    ):
+        bench.add_argument(
+            flag, type=_count, default=default, metavar="N", help=f"{text}; default: {default}"
+        )
+    bench.add_argument("--duration", type=_seconds, default=5.0, metavar="SECONDS", help="default: 5")
+    bench.add_argument(
+        "--warmup", type=float, default=1.0, metavar="SECONDS", help="not measured; default: 1"
+    )
+    bench.add_argument("--dtype", choices=_DTYPES, default="float32", help="of the input; default: float32")
+    bench.add_argument("--in-place", action="store_true", help="call with Client.empty buffers and out=")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}")
+    return seconds
+
+
+def _named_source(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not (name and source):
+        raise argparse.ArgumentTypeError(f"expected NAME=SOURCE, as in shift=shift.npy, got {text!r}")
+    return name, source

@@ -1,0 +1,118 @@
+"""`fuseline matvec`, `dense` and `top-k`, on `.npy` files."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from fuseline import Client
+from fuseline.checkpoints import open_checkpoint
+from fuseline.cli.connection import connect
+from fuseline.cli.exits import Exit, UsageError
+from fuseline.codec import Array
+from fuseline.tables import table
+
+
+def matvec(options: Namespace) -> Exit:
+    return _call(options, Client.matvec)
+
+
+def dense(options: Namespace) -> Exit:
+    return _call(options, Client.dense)
+
+
+def top_k(options: Namespace) -> Exit:
+    _check_outputs(options.output, options.indices)
+    x = _read_input(options.input)
+    with connect(options) as client:
+        values, indices = client.top_k(_one_or_all(options.layers), x, options.k, version=_version(options))
+    if options.json:
+        results = {"values": _as_json(values, options.output), "indices": _as_json(indices, options.indices)}
+        print(json.dumps(results))
+        return Exit.OK
+    for array, path in ((values, options.output), (indices, options.indices)):
+        if path:
+            print(_as_text(array, path))
+    if not (options.output and options.indices):
+        print(_ranking(values, indices))
+    return Exit.OK
+
+
+def _call(options: Namespace, method: Callable[..., Array]) -> Exit:
+    _check_outputs(options.output)
+    x = _read_input(options.input)
+    with connect(options) as client:
+        y = method(client, _one_or_all(options.layers), x, dtype=options.dtype, version=_version(options))
+    print(json.dumps(_as_json(y, options.output)) if options.json else _as_text(y, options.output))
+    return Exit.OK
+
+
+def _one_or_all(items: list[str]) -> str | list[str]:
+    return items[0] if len(items) == 1 else items
+
+
+def _version(options: Namespace) -> str | list[str] | None:
+    return _one_or_all(options.layer_version) if options.layer_version else None
+
+
+def _read_input(path: Path) -> Array:
+    if path.suffix.lower() not in (".npy", ".npz", ".safetensors", ".pt"):
+        raise UsageError(f"expected the input as a .npy file after the layer's name, got {str(path)!r}")
+    tensors = list(open_checkpoint(path).tensors.values())
+    if len(tensors) != 1:
+        raise UsageError(f"{path} holds {len(tensors)} arrays; expected the input alone")
+    tensors[0].check_real()
+    return tensors[0].read()
+
+
+def _check_outputs(*paths: Path | None) -> None:
+    """Before the call, so that a slip does not throw its answer away."""
+    named = [path for path in paths if path]
+    if len({path.resolve() for path in named}) < len(named):
+        raise UsageError("--output and --indices name the same file")
+    for path in named:
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: expected a file in a folder that exists")
+
+
+def _save(array: Array, path: Path) -> None:
+    # Given a path, NumPy would add its own suffix.
+    with path.open("wb") as stream:
+        np.save(stream, array)
+
+
+def _as_text(array: Array, path: Path | None) -> str:
+    if path is None:
+        return np.array2string(array.astype(np.float32), max_line_width=110)
+    _save(array, path)
+    return f"wrote {array.dtype.name} {list(array.shape)} to {path}"
+
+
+def _as_json(array: Array, path: Path | None) -> dict[str, object]:
+    facts = {"dtype": array.dtype.name, "shape": array.shape}
+    if path is not None:
+        _save(array, path)
+        return {**facts, "file": str(path)}
+    if array.dtype == np.int64:
+        return {**facts, "data": array.tolist()}
+    # JSON has no numbers for these three, so they are spelt as in protobuf's JSON.
+    numbers = array.astype(np.float64)
+    data = numbers.astype(object)
+    data[np.isnan(numbers)], data[numbers == np.inf], data[numbers == -np.inf] = (
+        "NaN",
+        "Infinity",
+        "-Infinity",
+    )
+    return {**facts, "data": data.tolist()}
+
+
+def _ranking(values: Array, indices: Array) -> str:
+    k = values.shape[-1]
+    rows = [
+        (str(place // k), str(place % k + 1), str(index), f"{value:.7g}")
+        for place, (index, value) in enumerate(zip(indices.flat, values.flat, strict=True))
+    ]
+    headings = ("row", "rank", "index", "value")
+    return table(headings, rows, numbers=headings)

@@ -1,0 +1,117 @@
+"""`fuseline layers`, `put` and `delete`."""
+
+import json
+import math
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from fuseline import Client, LayerExistsError, LayerInfo
+from fuseline.checkpoints import StoredLayer, discover_layers, open_checkpoint, pick_layer
+from fuseline.checkpoints.errors import some
+from fuseline.cli.connection import connect
+from fuseline.cli.exits import Exit, UsageError
+from fuseline.tables import byte_size, table
+
+
+def layers(options: Namespace) -> Exit:
+    with connect(options) as client:
+        _show(client.layers(), options)
+    return Exit.OK
+
+
+def put(options: Namespace) -> Exit:
+    chosen = _every_layer(options) if options.name is None else [_named_layer(options)]
+    uploaded: list[LayerInfo] = []
+    with connect(options) as client:
+        # Asking first also finds a server that is down: the upload itself has no time limit.
+        taken = sorted({info.name for info in client.layers()} & {layer.name for layer in chosen})
+        if taken and not options.replace:
+            raise LayerExistsError(f"the server already has {some(taken)}; add --replace to swap")
+        total = sum(layer.weight.nbytes for layer in chosen)
+        try:
+            with tqdm(total=total, unit="B", unit_scale=True, unit_divisor=1024, disable=None) as bar:
+                for layer in chosen:
+                    bar.set_description(layer.name)
+                    uploaded.append(_upload(client, layer, options, bar))
+        finally:
+            if uploaded:
+                _show(uploaded, options)
+    return Exit.OK
+
+
+def delete(options: Namespace) -> Exit:
+    with connect(options) as client:
+        for name in options.names:
+            client.delete_layer(name)
+            if not options.json:
+                print(f"deleted {name}")
+    if options.json:
+        print(json.dumps({"deleted": options.names}))
+    return Exit.OK
+
+
+def _every_layer(options: Namespace) -> list[StoredLayer]:
+    if options.weight or options.bias or options.vector:
+        raise UsageError("--weight, --bias and --vector describe one layer: use `fuseline put NAME FILE`")
+    found = discover_layers([open_checkpoint(options.file)], options.only, transpose=options.transpose)
+    return [replace(layer, bias=None) for layer in found] if options.bias is False else found
+
+
+def _named_layer(options: Namespace) -> StoredLayer:
+    if options.only:
+        raise UsageError("--only keeps the file's own names: leave NAME out, or pick a tensor with --weight")
+    vectors = dict(options.vector)
+    if len(vectors) != len(options.vector):
+        raise UsageError("two --vector options have the same name")
+    layer = pick_layer(
+        open_checkpoint(options.file),
+        options.name,
+        weight=options.weight,
+        bias=options.bias,
+        vectors=vectors,
+        transpose=options.transpose,
+    )
+    if layer.unused_bias:
+        warnings.warn(f"{layer.unused_bias!r} is not used; give it as --bias, or say --no-bias", stacklevel=1)
+    return layer
+
+
+def _upload(client: Client, layer: StoredLayer, options: Namespace, bar: "tqdm[NoReturn]") -> LayerInfo:
+    return client.put_layer(
+        layer.name,
+        layer.weight,
+        layer.bias,
+        epilogue=options.epilogue,
+        vectors=layer.vectors,
+        precision=options.precision,
+        replace=options.replace,
+        progress=bar.update,
+        timeout=options.timeout or math.inf,
+    )
+
+
+def _show(infos: Sequence[LayerInfo], options: Namespace) -> None:
+    if options.json:
+        print(json.dumps([asdict(info) for info in infos], indent=2))
+        return
+    headings = ("name", "out", "in", "dtype", "precision", "size", "origin", "version", "epilogue")
+    rows = [
+        (
+            info.name,
+            str(info.out_features),
+            str(info.in_features),
+            info.dtype,
+            info.precision,
+            byte_size(info.resident_bytes),
+            info.origin,
+            info.version,
+            " ".join(info.epilogue.split()),
+        )
+        for info in infos
+    ]
+    print(table(headings, rows, numbers=("out", "in", "size")) if rows else "No layers are served.")
