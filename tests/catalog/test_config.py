@@ -100,6 +100,7 @@ def test_a_bias_that_is_left_behind_is_pointed_out(load):
         ("  encoder:", "  - encoder:", "layers: expected .*got a list"),
         ("encoder", "../encoder", "a layer's name must"),
         ("    weight", "\tweight", ":5: is not valid YAML.*not tabs"),
+        ("weight: ", "weight:\N{NO-BREAK SPACE}", "no-break spaces"),
         ("{threshold: threshold}", "{threshold: threshold", "is not valid YAML"),
         ("fast", "fast\n---\nlayers: {}", "expected a single document"),
         (CONFIG, "# nothing yet\n", "is empty"),

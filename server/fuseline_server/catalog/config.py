@@ -43,7 +43,8 @@ def read_config(path: Path) -> list[LayerConfig]:
 
 def _parse(path: Path) -> yaml.Node:
     try:
-        root: yaml.Node | None = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        content = path.read_bytes()
+        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise StartupError(one_line(f"{path}: cannot be read: {error.strerror}")) from error
     except yaml.reader.ReaderError as error:
@@ -53,6 +54,8 @@ def _parse(path: Path) -> yaml.Node:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         advice = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            advice += "; replace the file's no-break spaces (U+00A0) with plain ones"
         raise StartupError(one_line(f"{path}{line}: is not valid YAML: {problem}{advice}")) from error
     if root is None:
         raise StartupError(one_line(f"{path}: is empty; expected the key 'layers'"))
