@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-MAX_FEATURES = 2**31 - 2**16  # the kernels hold padded feature indices in 32 bits
+MAX_FEATURES = 2**29  # the kernels index features, and segments of a row, in 32 and 16 bits
 _BLOCK_ELEMENTS = 2**24
 
 

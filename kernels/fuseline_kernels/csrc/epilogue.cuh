@@ -1,0 +1,244 @@
+// The epilogue of every kernel: undo the scales, add the bias, run the layer's program, store.
+// The program is interpreted, one dispatch an instruction for a fragment of values in registers.
+#pragma once
+
+#include "elements.cuh"
+#include "functions.cuh"
+#include "layout.cuh"
+#include "ptx_sm80.cuh"
+#include "scaling.cuh"
+
+namespace fuseline {
+
+// These mirror program.py.
+constexpr int kSlots = 7;
+enum class Source : uint8_t { kNone, kConstant, kY, kX, kVector, kSlot };
+enum class Op : uint8_t {
+  kLoad, kStore, kWhere,
+  kAdd, kSubtract, kSubtractFrom, kMultiply, kDivide, kDivideInto,
+  kLess, kLessEqual, kGreater, kGreaterEqual, kMinimum, kMaximum, kLeakyRelu,
+  kRelu, kAbs, kExp, kTanh, kSigmoid, kSilu, kSoftplus, kMish, kGelu, kGeluTanh,
+};
+
+struct Instruction {
+  uint2 word;
+
+  __device__ Op op() const { return static_cast<Op>(word.x & 0xff); }
+  __device__ Source source() const { return static_cast<Source>(word.x >> 8 & 0xff); }
+  __device__ int position() const { return word.x >> 16 & 0xff; }
+  __device__ int slot() const { return word.x >> 24; }
+  __device__ float constant() const { return __uint_as_float(word.y); }
+};
+
+// One thread's outputs: two neighbouring features, at two neighbouring rows in each of kGroups
+// groups, in the order that layout.cuh gives for sums.
+template <int kGroups>
+class Epilogue {
+ public:
+  static constexpr int kValues = 4 * kGroups;
+  using Fragment = float[kValues];
+
+  // `feature` is even, and below the layer's out_features.
+  __device__ Epilogue(const Layer& layer, const Call& call, int feature)
+      : layer_(layer), call_(call), feature_(feature) {
+    exponents_ = *reinterpret_cast<const int2*>(layer.row_exponents + feature);
+    bias_ = layer.bias ? load_pair(layer.bias) : float2{};
+  }
+
+  // `row` is even, and the fragment lies within the padded rows.
+  __device__ __forceinline__ void finish(Fragment& y, int row) const {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 4) {
+      const int2 input = *reinterpret_cast<const int2*>(call_.input_exponents + row + row_offset(i));
+      y[i] = scale(y[i], input.x + exponents_.x) + bias_.x;
+      y[i + 1] = scale(y[i + 1], input.y + exponents_.x) + bias_.x;
+      y[i + 2] = scale(y[i + 2], input.x + exponents_.y) + bias_.y;
+      y[i + 3] = scale(y[i + 3], input.y + exponents_.y) + bias_.y;
+    }
+    Fragment a;
+    each([&](int i) { a[i] = y[i]; });
+    interpret(a, y, row);
+    with_elements(call_.output, [&](auto* data) { store(data, a, row); });
+  }
+
+ private:
+  using Slot = Packet<float, kValues>;
+
+  __device__ static constexpr int row_offset(int i) { return i / 4 * kGroupRows + i % 2; }
+  __device__ static constexpr int feature_offset(int i) { return i / 2 % 2; }
+
+  template <class Function>
+  __device__ __forceinline__ static void each(Function function) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) function(i);
+  }
+
+  // For long or rare code: it exists once, and the fragment's groups rotate past it.
+  template <class Visit>
+  __device__ __forceinline__ static void for_groups_rolled(Fragment& a, Visit visit) {
+#pragma unroll 1
+    for (int turn = 0; turn < kGroups; ++turn) {
+      float group[4] = {a[0], a[1], a[2], a[3]};
+      visit(group);
+      each([&](int i) { a[i] = i + 4 < kValues ? a[(i + 4) % kValues] : group[i % 4]; });
+    }
+  }
+
+  template <float (*kFunction)(float)>
+  __device__ __forceinline__ static void map(Fragment& a) {
+    for_groups_rolled(a, [](float (&group)[4]) {
+#pragma unroll
+      for (float& value : group) value = kFunction(value);
+    });
+  }
+
+  __device__ bool has_second_feature() const { return feature_ + 1 < layer_.out_features; }
+
+  // Whether value i of the group at `row` is a real output, and not padding.
+  __device__ bool exists(int row, int i) const { return row + i % 2 < call_.rows && (i < 2 || has_second_feature()); }
+
+  __device__ float2 load_pair(const float* vector) const {
+    return {__ldg(vector + feature_), has_second_feature() ? __ldg(vector + feature_ + 1) : 0.f};
+  }
+
+  __device__ __forceinline__ void interpret(Fragment& a, const Fragment& y, int row) const {
+    if (layer_.instructions == 0) return;
+    Slot slots[kSlots];  // indexed at run time, so in local memory; a chain of functions uses none
+    Instruction next{__ldg(layer_.program)};
+#pragma unroll 1
+    for (int counter = 1; counter <= layer_.instructions; ++counter) {
+      const Instruction instruction = next;
+      if (counter < layer_.instructions) next = {__ldg(layer_.program + counter)};
+      if (instruction.source() != Source::kNone) {
+        Fragment b;
+        fetch(b, instruction, y, slots, row);
+        combine(a, b, instruction, slots);
+      } else if (instruction.op() == Op::kStore) {
+        each([&](int i) { slots[instruction.slot()].values[i] = a[i]; });
+      } else {
+        transform(a, instruction.op());
+      }
+    }
+  }
+
+  __device__ __forceinline__ void fetch(Fragment& b, Instruction instruction, const Fragment& y, const Slot* slots,
+                                        int row) const {
+    if (instruction.source() == Source::kConstant) {
+      each([&](int i) { b[i] = instruction.constant(); });
+    } else if (instruction.source() == Source::kY) {
+      each([&](int i) { b[i] = y[i]; });
+    } else if (instruction.source() == Source::kVector) {
+      const float2 pair = load_pair(layer_.vectors + int64_t{instruction.position()} * layer_.out_features);
+      each([&](int i) { b[i] = feature_offset(i) ? pair.y : pair.x; });
+    } else if (instruction.source() == Source::kSlot) {
+      each([&](int i) { b[i] = slots[instruction.position()].values[i]; });
+    } else {
+      with_elements(call_.input, [&](const auto* data) {
+        const int64_t stride = call_.input.row_stride;
+        const auto* line = data + row * stride + feature_;
+#pragma unroll
+        for (int first = 0; first < kValues; first += 4, row += kGroupRows, line += kGroupRows * stride) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) b[first + i] = exists(row, i) ? static_cast<float>(line[i % 2 * stride + i / 2]) : 0.f;
+        }
+      });
+    }
+  }
+
+  __device__ __forceinline__ static void combine(Fragment& a, const Fragment& b, Instruction instruction,
+                                                 const Slot* slots) {
+    switch (instruction.op()) {
+      // clang-format off
+      case Op::kAdd:          return each([&](int i) { a[i] = __fadd_rn(a[i], b[i]); });
+      case Op::kSubtract:     return each([&](int i) { a[i] = __fsub_rn(a[i], b[i]); });
+      case Op::kSubtractFrom: return each([&](int i) { a[i] = __fsub_rn(b[i], a[i]); });
+      case Op::kMultiply:     return each([&](int i) { a[i] = __fmul_rn(a[i], b[i]); });
+      case Op::kDivide:       return each([&](int i) { a[i] = functions::divide(a[i], b[i]); });
+      case Op::kDivideInto:   return each([&](int i) { a[i] = functions::divide(b[i], a[i]); });
+      case Op::kLess:         return each([&](int i) { a[i] = a[i] < b[i]; });
+      case Op::kLessEqual:    return each([&](int i) { a[i] = a[i] <= b[i]; });
+      case Op::kGreater:      return each([&](int i) { a[i] = a[i] > b[i]; });
+      case Op::kGreaterEqual: return each([&](int i) { a[i] = a[i] >= b[i]; });
+      case Op::kMinimum:      return each([&](int i) { a[i] = functions::minimum(a[i], b[i]); });
+      case Op::kMaximum:      return each([&](int i) { a[i] = functions::maximum(a[i], b[i]); });
+      case Op::kLeakyRelu:    return each([&](int i) { a[i] = a[i] > 0.f ? a[i] : a[i] * b[i]; });
+      case Op::kWhere:        return each([&](int i) { if (slots[instruction.slot()].values[i] == 0.f) a[i] = b[i]; });
+      case Op::kLoad:         return each([&](int i) { a[i] = b[i]; });
+      default:                __builtin_unreachable();
+        // clang-format on
+    }
+  }
+
+  __device__ __forceinline__ static void transform(Fragment& a, Op op) {
+    switch (op) {
+      // clang-format off
+      case Op::kRelu:     return each([&](int i) { a[i] = functions::maximum(a[i], 0.f); });
+      case Op::kAbs:      return each([&](int i) { a[i] = fabsf(a[i]); });
+      case Op::kExp:      return map<functions::exp>(a);
+      case Op::kTanh:     return map<functions::tanh>(a);
+      case Op::kSigmoid:  return map<functions::sigmoid>(a);
+      case Op::kSilu:     return map<functions::silu>(a);
+      case Op::kSoftplus: return map<functions::softplus>(a);
+      case Op::kMish:     return map<functions::mish>(a);
+      case Op::kGelu:     return map<functions::gelu>(a);
+      case Op::kGeluTanh: return map<functions::gelu_tanh>(a);
+      default:            __builtin_unreachable();
+        // clang-format on
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* data, Fragment& a, int row) const {
+    using Pair = Packet<T, 2>;
+    const int64_t stride = call_.output.row_stride;
+    T* line = data + row * stride + feature_;
+    const bool whole = row + row_offset(kValues - 1) < call_.rows && has_second_feature();
+    if (whole && stride % 2 == 0 && is_aligned_for<Pair>(data)) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4, line += kGroupRows * stride) {
+        *reinterpret_cast<Pair*>(line) = {T(a[i]), T(a[i + 2])};
+        *reinterpret_cast<Pair*>(line + stride) = {T(a[i + 1]), T(a[i + 3])};
+      }
+      return;
+    }
+    for_groups_rolled(a, [&](float (&group)[4]) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (exists(row, i)) line[i % 2 * stride + i / 2] = T(group[i]);
+      }
+      row += kGroupRows, line += kGroupRows * stride;
+    });
+  }
+
+  const Layer& layer_;
+  const Call& call_;
+  int feature_;
+  int2 exponents_;
+  float2 bias_;
+};
+
+// Finishes a warp's sums: the strip that starts at `first_feature`, for the groups from `first_row`.
+template <int kValues>
+__device__ __forceinline__ void finish_strip(const Layer& layer, const Call& call, const float (&sums)[kValues],
+                                             int first_feature, int first_row) {
+  constexpr int kGroups = kValues < 16 ? kValues / 4 : 4;
+  using Finisher = Epilogue<kGroups>;
+  const int lane = ptx::lane_index();
+  const int feature = first_feature + lane / 4 * 2;
+  if (feature >= layer.out_features) return;
+  const Finisher epilogue(layer, call, feature);
+  // A real loop, so that the interpreter's code exists once.
+#pragma unroll 1
+  for (int part = 0; part < kValues / Finisher::kValues; ++part) {
+    const int row = first_row + part * kGroups * kGroupRows;
+    if (row >= call.rows) break;
+    typename Finisher::Fragment y;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      if (i < Finisher::kValues || i / Finisher::kValues == part) y[i % Finisher::kValues] = sums[i];
+    }
+    epilogue.finish(y, row + lane % 4 * 2);
+  }
+}
+
+}  // namespace fuseline

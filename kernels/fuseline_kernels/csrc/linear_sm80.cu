@@ -1,0 +1,190 @@
+// The mma.sync kernel. It serves few rows on every GPU, and many rows where there is no wgmma.
+//
+// A block takes one tile of features, one tile of rows and one span of K. Each warp streams its own
+// strip of weights from global memory straight into registers, and the warps share the input.
+// Where K has several spans, the sums go to `partials` and reduce.cu finishes them.
+#include "epilogue.cuh"
+#include "launch.cuh"
+#include "level_sum.cuh"
+#include "ptx_sm80.cuh"
+
+namespace fuseline {
+namespace {
+
+constexpr int kThreads = 32 * kTileStrips;
+constexpr int kStages = 3;  // 96 KiB at the largest tile; sm_86, sm_89 and sm_120 allow 99
+
+// The ring of input steps in shared memory.
+template <int kGroups>
+class InputRing {
+ public:
+  static constexpr int kStageBytes = kGroups * kGroupBytes;
+
+  __device__ InputRing(const Call& call, int first_step, int steps, int first_row, const void* shared)
+      : source_(input_group(call, first_step, first_row) + threadIdx.x * 16),
+        step_bytes_(input_step_bytes(call)),
+        shared_(ptx::shared_address(shared)),
+        steps_left_(steps),
+        rows_left_(call.rows - first_row - row_at(threadIdx.x * 16)) {
+    for (int stage = 0; stage < kStages - 1; ++stage) fill(stage);
+  }
+
+  // The address of the next step's input. Every thread of the block calls it.
+  __device__ uint32_t advance() {
+    ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();
+    fill(stage_ == 0 ? kStages - 1 : stage_ - 1);
+    const uint32_t address = shared_ + stage_ * kStageBytes;
+    stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
+    return address;
+  }
+
+ private:
+  __device__ static constexpr int row_at(int offset) {
+    return offset / kGroupBytes * kGroupRows + offset / kPlaneRowBytes % kGroupRows;
+  }
+
+  __device__ void fill(int stage) {
+    if (steps_left_-- > 0) {
+#pragma unroll
+      for (int pass = 0; pass < kStageBytes; pass += kThreads * 16) {
+        if (kStageBytes < kThreads * 16 && threadIdx.x * 16 >= kStageBytes) break;
+        ptx::copy_async(shared_ + stage * kStageBytes + threadIdx.x * 16 + pass, source_ + pass, row_at(pass) < rows_left_);
+      }
+      source_ += step_bytes_;
+    }
+    ptx::commit_copies();
+  }
+
+  const uint8_t* source_;
+  int64_t step_bytes_;
+  uint32_t shared_;
+  int steps_left_;
+  int rows_left_;  // from this thread's first row; padding rows are zeroed, not read
+  int stage_ = 0;
+};
+
+template <class S>
+struct StripWeights {
+  uint4 fragments[S::kFragments];
+
+  __device__ __forceinline__ void load(const uint8_t* lane_source) {
+#pragma unroll
+    for (int i = 0; i < S::kFragments; ++i) fragments[i] = ptx::load_streaming(lane_source + i * kFragmentBytes);
+  }
+};
+
+// Adds one step's products for kChains groups, whose instructions interleave. The products start
+// from zero, because tensor cores truncate.
+template <class S, int kChains>
+__device__ __forceinline__ void add_groups(float* sums, const StripWeights<S>& weights, uint32_t groups) {
+  const int lane = threadIdx.x % 32;
+  uint4 input[kChains][2];  // one plane, 32 columns at a time
+  float products[kChains][4] = {};
+#pragma unroll
+  for (int product = 0; product < S::kProducts; ++product) {
+    if (product == 0 || S::input_plane(product) != S::input_plane(product - 1)) {
+#pragma unroll
+      for (int i = 0; i < 2 * kChains; ++i) {
+        const uint32_t plane = groups + i % kChains * kGroupBytes + S::input_plane(product) * kGroupPlaneBytes;
+        input[i % kChains][i / kChains] = ptx::load_matrices(plane + swizzled_offset(lane, i / kChains * 4 + lane / 8));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kFragmentsPerPlane * kChains; ++i) {
+      const int chain = i % kChains, k = i / kChains;
+      const uint4& a = weights.fragments[S::weight_plane(product) * kFragmentsPerPlane + k];
+      const uint4& b = input[chain][k / 2];
+      ptx::mma(products[chain], a, k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kChains; ++i) sums[i] += products[i / 4][i % 4];
+}
+
+template <int kValues>
+__device__ __forceinline__ void store_partials(const Layer& layer, const Call& call, const float (&sums)[kValues],
+                                               int span, int first_feature, int first_row) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    const int row = first_row + i / 4 * kGroupRows + lane % 4 * 2 + i % 2;
+    if (i % 4 >= 2 || row >= call.rows) continue;
+    float* line = call.partials + (int64_t{span} * call.rows + row) * padded_features(layer);
+    *reinterpret_cast<float2*>(line + first_feature + lane / 4 * 2) = {sums[i], sums[(i + 2) % kValues]};
+  }
+}
+
+#ifndef BLOCKS
+#define BLOCKS (kGroups <= 4 ? 2 : 1)
+#endif
+template <class S, int kGroups>
+__global__ void __launch_bounds__(kThreads, BLOCKS)
+    linear_mma(const __grid_constant__ Layer layer, const __grid_constant__ Call call) {
+  constexpr int kChains = kGroups == 1 ? 1 : kGroups <= 4 ? 2 : 4;
+  extern __shared__ __align__(128) uint8_t shared[];
+  let_next_kernel_start();
+
+  // Blocks that run together share weights first, and then a span of the input.
+  const int row_tiles = call.padded_rows / (kGroups * kGroupRows);
+  const int first_row = blockIdx.x % row_tiles * (kGroups * kGroupRows);
+  const int tile_index = blockIdx.x / row_tiles % feature_tiles(layer);
+  const int span = blockIdx.x / row_tiles / feature_tiles(layer);
+  const int first_step = span * call.span_steps;
+  const int steps = min(call.span_steps, layer.steps - first_step);
+
+  const WeightTile<S> tile(layer, tile_index);
+  const int strip = threadIdx.x / 32;
+  const bool has_strip = strip < tile.strips;
+  const uint8_t* source = tile.strip(first_step, strip) + threadIdx.x % 32 * 16;
+  StripWeights<S> next = {};
+  if (has_strip) next.load(source);
+
+  wait_for_previous_kernel();
+  InputRing<kGroups> ring(call, first_step, steps, first_row, shared);
+  float sums[4 * kGroups];
+  sum_in_levels<S>(sums, steps, [&](int step) {
+    const StripWeights<S> weights = next;
+    source += tile.step_bytes();
+    if (has_strip && step + 1 < steps) next.load(source);
+    const uint32_t input = ring.advance();
+#pragma unroll
+    for (int group = 0; group < kGroups; group += kChains) {
+      // The branch also stops ptxas from hoisting every group's loads, which would spill.
+      if (group > 0 && first_row + group * kGroupRows >= call.rows) break;
+      add_groups<S, kChains>(sums + 4 * group, weights, input + group * kGroupBytes);
+    }
+  });
+
+  if (!has_strip) return;
+  const int first_feature = tile_index * kTileFeatures + strip * kStripFeatures;
+  if (call.span_steps < layer.steps) {
+    store_partials(layer, call, sums, span, first_feature, first_row);
+  } else {
+    finish_strip(layer, call, sums, first_feature, first_row);
+  }
+}
+
+template <class S, int kGroups = 1>
+cudaError_t launch_tiles(const Target& target, const Layer& layer, const Call& call, int spans) {
+  if (call.tile_rows == kGroups * kGroupRows) {
+    const Grid grid{.blocks = dim3(call.padded_rows / call.tile_rows * feature_tiles(layer) * spans),
+                    .threads = dim3(kThreads),
+                    .shared_bytes = kStages * InputRing<kGroups>::kStageBytes,
+                    .start_early = true};
+    return launch(linear_mma<S, kGroups>, target, grid, layer, call);
+  }
+  if constexpr (kGroups < 16) return launch_tiles<S, 2 * kGroups>(target, layer, call, spans);
+  return cudaErrorInvalidValue;
+}
+
+}  // namespace
+
+cudaError_t linear_sm80(const Target& target, const Layer& layer, const Call& call) {
+  const int spans = ceil_div(layer.steps, call.span_steps);
+  const cudaError_t status =
+      with_scheme(layer.scheme, [&]<class S>(S) { return launch_tiles<S>(target, layer, call, spans); });
+  return status || spans == 1 ? status : reduce_spans(target, layer, call, spans);
+}
+
+}  // namespace fuseline
