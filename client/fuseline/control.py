@@ -11,8 +11,9 @@ import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
-from fuseline.errors import FuselineError, UnavailableError, error_for
-from fuseline.roads.endpoint import RETRY_SECONDS, SERVICE, Endpoint, backoff, time_left
+from fuseline.errors import FuselineError, UnavailableError, closed_error, error_for
+from fuseline.forks import GATE
+from fuseline.roads.endpoint import RETRY_SECONDS, SERVICE, Endpoint, LazyChannel, backoff, time_left
 from fuseline.v1 import fuseline_pb2 as pb
 
 Response = TypeVar("Response", bound=Message)
@@ -25,7 +26,7 @@ class Control:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._channel = endpoint.channel()
+        self._channel = LazyChannel(endpoint)
 
     def server_info(
         self, deadline: float, *, ticket: bool = False, patience: float = RETRY_SECONDS
@@ -48,6 +49,10 @@ class Control:
 
     def put_layer(self, requests: Iterator[pb.PutLayerRequest], deadline: float) -> pb.Layer:
         """Upload. `requests` is run on this thread, and an exception from it cancels the upload."""
+        with GATE.visit():
+            return self._upload(requests, deadline)
+
+    def _upload(self, requests: Iterator[pb.PutLayerRequest], deadline: float) -> pb.Layer:
         queued: SimpleQueue[bytes | None] = SimpleQueue()
         room = threading.Semaphore(_UPLOAD_MESSAGES_AHEAD)
 
@@ -57,10 +62,10 @@ class Control:
                 room.release()
 
         try:
-            method: Any = self._channel.stream_unary(SERVICE + "PutLayer")
+            method: Any = self._channel.get().stream_unary(SERVICE + "PutLayer")
             upload = method.future(messages(), timeout=time_left(deadline), metadata=self._endpoint.metadata)
-        except ValueError:
-            raise _closed() from None
+        except ValueError:  # gRPC's answer when the channel has been closed
+            raise closed_error() from None
         try:
             upload.add_done_callback(lambda _: room.release())
             for request in requests:
@@ -90,15 +95,16 @@ class Control:
         give_up, failures = min(time.monotonic() + patience, deadline), itertools.count(1)
         while True:
             try:
-                method: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path)
-                data = method(request.SerializeToString(), time_left(deadline), self._endpoint.metadata)
+                with GATE.visit():
+                    method: Any = self._channel.get().unary_unary(path)
+                    data = method(request.SerializeToString(), time_left(deadline), self._endpoint.metadata)
             except grpc.RpcError as failure:
                 pause = backoff(next(failures))
                 if failure.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() + pause >= give_up:
                     raise self._error(failure) from None
                 time.sleep(pause)
             except ValueError:
-                raise _closed() from None
+                raise closed_error() from None
             else:
                 return kind.FromString(data)
 
@@ -108,8 +114,3 @@ class Control:
                 f"the server at {self._endpoint.target} is unavailable: {failure.details()}"
             )
         return error_for(failure.code(), failure.details())
-
-
-def _closed() -> FuselineError:
-    """What gRPC means by a ValueError."""
-    return FuselineError("the client is closed", grpc.StatusCode.CANCELLED)

@@ -71,6 +71,10 @@ class PermissionDeniedError(FuselineError):
 _BY_CODE = {kind.code: kind for kind in FuselineError.__subclasses__()}
 
 
+def closed_error() -> FuselineError:
+    return FuselineError("the client is closed", grpc.StatusCode.CANCELLED)
+
+
 def error_for(code: grpc.StatusCode, message: str | None) -> FuselineError:
     """The most specific exception for a status."""
     return _BY_CODE.get(code, FuselineError)(message or code.name, code)

@@ -3,12 +3,12 @@
 import math
 import numbers
 import operator
-import os
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
@@ -19,11 +19,12 @@ from fuseline import arrays
 from fuseline.codec import Array
 from fuseline.errors import (
     DeadlineExceededError,
-    FailedPreconditionError,
     FuselineError,
     InvalidArgumentError,
+    closed_error,
     error_for,
 )
+from fuseline.forks import GATE
 from fuseline.operands import Operands, checked_name
 from fuseline.records import LayerInfo, ServerInfo
 from fuseline.roads.attachment import Outcome
@@ -50,10 +51,11 @@ class Session:
         if transport not in ("auto", "grpc", "shm"):
             raise InvalidArgumentError(f"expected transport to be 'auto', 'grpc' or 'shm', got {transport!r}")
         self._timeout = math.inf if timeout is None else _seconds(timeout)
-        self._router = Router(Endpoint.of(target, token, tls), transport)
-        self._unusable: FuselineError | None = None
-        self._warned = False
-        _SESSIONS.add(self)
+        self._new_router = partial(Router, Endpoint.of(target, token, tls), transport)
+        self._router = self._new_router()
+        self._inherited: list[Router] = []
+        self._closed = self._warned = False
+        GATE.enrol(self)
 
     def close_with(self, owner: object) -> None:
         """Close when `owner` is collected, or at exit."""
@@ -114,12 +116,22 @@ class Session:
         return np.empty(sizes, kind)
 
     def close(self) -> None:
-        if self._unusable is None:
-            self._unusable = FuselineError("the client is closed", grpc.StatusCode.CANCELLED)
+        if not self._closed:
+            self._closed = True
             self._router.close()
 
+    def disconnect(self) -> None:
+        self._router.disconnect()
+
+    def forked(self) -> None:
+        """Start afresh. The old connections are the parent's, so they are neither used nor closed."""
+        if self._router.attachment is not None:
+            self._router.attachment.disown()
+        self._inherited.append(self._router)
+        self._router = self._new_router()
+
     def _close_unattended(self) -> None:
-        if self._unusable is not None:
+        if self._closed:
             return
         if threading.main_thread().is_alive():
             # The collector may have interrupted a thread that holds one of the locks that closing takes.
@@ -144,15 +156,10 @@ class Session:
         return None
 
     def _deadline(self, timeout: float | None) -> float:
-        """Every operation starts here, so this is also where an unusable client says so."""
-        if self._unusable is not None:
-            raise error_for(self._unusable.code, str(self._unusable))
+        """Every operation starts here, so this is also where a closed client says so."""
+        if self._closed:
+            raise closed_error()
         return time.monotonic() + (self._timeout if timeout is None else _seconds(timeout))
-
-    def _forked(self) -> None:
-        self._unusable = FailedPreconditionError("this client was made before a fork")
-        if self._router.attachment is not None:
-            self._router.attachment.disown()
 
 
 def _seconds(timeout: float) -> float:
@@ -169,14 +176,3 @@ def _sizes(shape: int | Sequence[int]) -> tuple[int, ...]:
     except TypeError:
         pass
     raise InvalidArgumentError(f"expected the shape of an array, got {shape!r}")
-
-
-def _after_fork() -> None:
-    for session in _SESSIONS:
-        session._forked()
-
-
-# A fork hook cannot be removed, so one hook serves every session.
-_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

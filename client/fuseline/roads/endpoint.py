@@ -1,12 +1,13 @@
 """Where the server is, and how to connect to it."""
 
 import math
+import threading
 import time
 from dataclasses import dataclass, field
 
 import grpc
 
-from fuseline.errors import InvalidArgumentError
+from fuseline.errors import InvalidArgumentError, closed_error
 
 SERVICE = "/fuseline.v1.Fuseline/"
 
@@ -47,11 +48,37 @@ class Endpoint:
         credentials = grpc.ssl_channel_credentials() if tls is True else tls or None
         return cls(target, credentials, (("authorization", f"Bearer {token.strip()}"),) if token else ())
 
-    def channel(self) -> grpc.Channel:
-        """A channel with connections of its own, which are made when it is first used."""
-        if self.credentials is None:
-            return grpc.insecure_channel(self.target, _OPTIONS)
-        return grpc.secure_channel(self.target, self.credentials, _OPTIONS)
+
+class LazyChannel:
+    """A gRPC channel with connections of its own. Until it is used, gRPC is not touched."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.closed = False
+        self._endpoint = endpoint
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
+
+    def get(self) -> grpc.Channel:
+        target, credentials = self._endpoint.target, self._endpoint.credentials
+        with self._lock:
+            if self.closed:
+                raise closed_error()
+            if self._channel is None and credentials is not None:
+                self._channel = grpc.secure_channel(target, credentials, _OPTIONS)
+            elif self._channel is None:
+                self._channel = grpc.insecure_channel(target, _OPTIONS)
+            return self._channel
+
+    def disconnect(self) -> None:
+        """End its RPCs. The next use connects again."""
+        with self._lock:
+            channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.disconnect()
 
 
 def backoff(failures: int) -> float:

@@ -3,11 +3,13 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 
-from fuseline.errors import FuselineError, UnavailableError, error_for
-from fuseline.roads.endpoint import SERVICE, Endpoint
+from fuseline.errors import FuselineError, UnavailableError, closed_error, error_for
+from fuseline.forks import GATE
+from fuseline.roads.endpoint import SERVICE, Endpoint, LazyChannel
 from fuseline.roads.link import Link
 
 _MOST_REPLICAS = 8
@@ -35,18 +37,17 @@ class Lane:
         self._endpoint = endpoint
         self._tell_owner = changed
         self._lock = threading.Lock()
-        self._channel: grpc.Channel | None = None
+        self.channel = LazyChannel(endpoint)
         self._ready: dict[str, Link] = {}
         self._opening: Link | None = None
         self._probe_interval = _FIRST_PROBE_SECONDS
         self._next_probe = 0.0
-        self._closed = False
 
     def links(self, delay: float = 0.0) -> list[Link]:
         """The links that take new calls. With none ready, one that opens after `delay` seconds."""
         with self._lock:
-            if self._closed:
-                raise FuselineError("the client is closed", grpc.StatusCode.CANCELLED)
+            if self.channel.closed:
+                raise closed_error()
             ready = [link for link in self._ready.values() if not link.retired]
             if not ready:
                 opening = self._opening
@@ -55,39 +56,35 @@ class Lane:
                 self._open(0.0)
             return ready
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        if self._channel is not None:
-            self._channel.close()
-
     def _open(self, delay: float) -> Link:
-        if self._channel is None:
-            self._channel = self._endpoint.channel()
         link = Link(self._changed)
-        arguments = (self._channel, link, delay)
-        threading.Thread(target=self._run, args=arguments, name="fuseline-stream", daemon=True).start()
+        threading.Thread(target=self._run, args=(link, delay), name="fuseline-stream", daemon=True).start()
         self._opening = link
         return link
 
-    def _run(self, channel: grpc.Channel, link: Link, delay: float) -> None:
+    def _run(self, link: Link, delay: float) -> None:
         time.sleep(delay)
         target = self._endpoint.target
         error: FuselineError = UnavailableError(f"the server at {target} closed the stream")
         try:
-            stream: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(SERVICE + "Stream")
-            for data in stream(link.messages(), metadata=self._endpoint.metadata):
-                link.receive(data)
+            with GATE.visit() as visit:
+                method: Any = self.channel.get().stream_stream(SERVICE + "Stream")
+                stream = method(link.messages(), metadata=self._endpoint.metadata)
+                visit.finish = link.retire
+                for data in stream:
+                    link.receive(data)
+                    del data  # or the message would live until the next one comes
         except grpc.RpcError as failure:
             if link.greeting is not None or failure.code() in _BROKEN:
                 error = UnavailableError(f"the server at {target} is unavailable: {failure.details()}")
             else:
                 error = error_for(failure.code(), failure.details())
+        except FuselineError as failure:
+            error = failure
         except ValueError:  # gRPC's answer when the channel has been closed
-            if not self._closed:
-                raise
+            pass
         finally:
-            link.end(error)
+            link.end(closed_error() if self.channel.closed else error)
 
     def _changed(self, link: Link) -> None:
         with self._lock:

@@ -69,9 +69,13 @@ class Router:
             self.layouts.clear()
         self.layouts[key] = layout
 
+    def disconnect(self) -> None:
+        for lane in (self._small_lane, *self._bulk_lanes):
+            lane.channel.disconnect()
+
     def close(self) -> None:
         for lane in (self._small_lane, *self._bulk_lanes):
-            lane.close()
+            lane.channel.close()
         self.control.close()
         if self.attachment is not None:
             self.attachment.close()
