@@ -28,6 +28,8 @@ struct Tiling {
   static constexpr int kSlabRows = kRows < 128 ? kRows : 128;
   static constexpr int kSlabs = kRows / kSlabRows;
   static constexpr int kSlabValues = kSlabRows / 2;
+  static constexpr int kConsumerRegisters = kRows == 256 ? 240 : 232;
+  static constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
 
   using WeightRing = Ring<kRows == 256 ? 2 : kRows == 128 ? 3 : 4, kTileStrips * S::kStripBytes>;
   using InputRing = Ring<kRows == 256 ? 5 : kRows == 128 ? 4 : 6, kSlabRows / kGroupRows * kGroupBytes>;
@@ -171,10 +173,10 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   // The shuffle tells the compiler that the whole warp takes one branch.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < kConsumerWarps) {
-    ptx::claim_registers<240>();
+    ptx::claim_registers<T::kConsumerRegisters>();
     consume<S, T>(layer, call, weight_ring, input_ring, warp);
   } else {
-    ptx::give_up_registers<24>();
+    ptx::give_up_registers<T::kProducerRegisters>();
     if (threadIdx.x == 32 * kConsumerWarps) produce_weights<S, T>(layer, call, weight_ring);
     if (threadIdx.x == 32 * (kConsumerWarps + 1)) produce_input<T>(layer, call, input_ring);
     __syncwarp();

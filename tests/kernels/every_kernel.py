@@ -1,0 +1,34 @@
+"""Launches each kernel once on small, ragged shapes, for compute-sanitizer to watch."""
+
+import os
+
+import torch
+
+from fuseline_kernels import FusedLinear, matvec
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).cuda()
+
+
+for path in ("auto", "portable"):
+    os.environ["FUSELINE_KERNEL_PATH"] = path
+    for dtype, precision in [(torch.float32, "high"), (torch.float16, "high"), (torch.float32, "fast")]:
+        square = FusedLinear(
+            random(451, 451, dtype=dtype), random(451), "tanh(y) * (x + a)", {"a": 1}, precision
+        )
+        for rows in (1, 9, 19, 37, 111):
+            square(random(rows, 451, dtype=dtype))
+    wide = FusedLinear(random(8300, 65))
+    for rows in (5, 200):
+        wide(random(rows, 65))
+    wide(random(101, 65))
+
+long = FusedLinear(random(19, 16_500))
+long(random(3, 16_500))
+long(random(3, 16_500), total_rows=1000)
+FusedLinear(random(33_001, 3)).top_k(random(2, 3), 10)
+matvec(random(7, 9000), random(9000))
+matvec(random(7, 111, dtype=torch.bfloat16), random(111))
+torch.cuda.synchronize()
+print("all launched")
