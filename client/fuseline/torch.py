@@ -1,0 +1,116 @@
+"""A served layer as a part of a torch model. This is the client's one module that needs torch."""
+
+import copy
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NoReturn, Self
+
+import torch
+
+from fuseline.client import Client
+from fuseline.errors import InvalidArgumentError, LayerNotFoundError
+from fuseline.operands import Layers
+from fuseline.records import LayerInfo
+
+__all__ = ["RemoteLinear"]
+
+
+class RemoteLinear(torch.nn.Module):
+    """Stands in for a served layer, or a chain of them: `(..., in)` gives `(..., out)`.
+
+    The result has the input's device and floating-point type. The module holds no parameters, and is
+    for inference: a backward pass through it raises.
+
+    Args:
+        client: Carries the calls. It stays the caller's to close, and modules may share it.
+        layer: A layer's name, or a chain's names. They must be served already.
+        pin: Fail with FAILED_PRECONDITION once a layer is replaced, instead of following the change.
+        timeout: Seconds allowed for each call, if not the client's.
+    """
+
+    def __init__(
+        self, client: Client, layer: Layers, *, pin: bool = False, timeout: float | None = None
+    ) -> None:
+        super().__init__()
+        chain = _find_chain(client, layer, timeout)
+        self.client = client
+        self.layers = tuple(info.name for info in chain)
+        self.versions = tuple(info.version for info in chain) if pin else None
+        self.timeout = timeout
+        self.in_features = chain[0].in_features
+        self.out_features = chain[-1].out_features
+
+    @classmethod
+    def from_linear(
+        cls,
+        client: Client,
+        name: str,
+        linear: torch.nn.Linear,
+        epilogue: str = "y",
+        vectors: Mapping[str, Any] | None = None,
+        precision: str = "high",
+        replace: bool = False,
+        *,
+        pin: bool = False,
+        timeout: float | None = None,
+    ) -> Self:
+        """Upload `linear` as the layer `name`, and return its stand-in."""
+        info = client.put_layer(name, linear.weight, linear.bias, epilogue, vectors, precision, replace)
+        module = cls(client, name, timeout=timeout)
+        # The upload's own version, since someone else may have replaced the layer already.
+        module.versions = (info.version,) if pin else None
+        return module
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        call: Any = _RemoteCall.apply
+        if torch.compiler.is_compiling():
+            # Not as a decorator, which would load the compiler into every program that imports this.
+            call = torch.compiler.disable(call)
+        y: torch.Tensor = call(x, self)
+        return y
+
+    def top_k(self, x: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's `k` largest outputs and their indices. The other outputs stay on the server."""
+        return self.client.top_k(self.layers, x, k, version=self.versions, timeout=self.timeout)
+
+    def extra_repr(self) -> str:
+        return f"{list(self.layers)}, in_features={self.in_features}, out_features={self.out_features}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy shares the client, since connections cannot be copied."""
+        memo[id(self.client)] = self.client
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+class _RemoteCall(torch.autograd.Function):
+    """Keeps the call in the graph. A detached result would let training go on with wrong gradients."""
+
+    @staticmethod
+    def forward(_: Any, x: torch.Tensor, module: RemoteLinear) -> torch.Tensor:
+        y: torch.Tensor
+        y = module.client.dense(module.layers, x, version=module.versions, timeout=module.timeout)
+        return y.to(x.dtype) if x.is_floating_point() else y
+
+    @staticmethod
+    def backward(_: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError("RemoteLinear has no gradient; detach its output to train only what follows it")
+
+
+def _find_chain(client: Client, layer: Layers, timeout: float | None) -> list[LayerInfo]:
+    names = [layer] if isinstance(layer, str) else list(layer)
+    if not names:
+        raise InvalidArgumentError("expected a layer or a chain of layers, got no names")
+    served = {info.name: info for info in client.layers(timeout=timeout)}
+    for name in names:
+        if name not in served:
+            raise LayerNotFoundError(f"no layer is named {name!r}")
+    chain = [served[name] for name in names]
+    for first, second in pairwise(chain):
+        if first.out_features != second.in_features:
+            raise InvalidArgumentError(
+                f"the chain does not fit: '{first.name}' gives {first.out_features} features, "
+                f"but '{second.name}' expects {second.in_features}"
+            )
+    return chain

@@ -1,0 +1,113 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from fuseline import Client, FailedPreconditionError, InvalidArgumentError, LayerNotFoundError
+from fuseline.torch import RemoteLinear
+
+CHAIN = ["remote/up", "remote/down"]
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with Client(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def block(client):
+    """An MLP block whose two halves are also served, as CHAIN."""
+    torch.manual_seed(0)
+    local = nn.Sequential(nn.Linear(16, 40), nn.GELU(), nn.Linear(40, 12)).requires_grad_(False)
+    RemoteLinear.from_linear(client, CHAIN[0], local[0], "gelu(y)")
+    RemoteLinear.from_linear(client, CHAIN[1], local[2])
+    return local
+
+
+@pytest.fixture
+def remote(client, block):
+    return RemoteLinear(client, CHAIN)
+
+
+@pytest.mark.parametrize("shape", [(16,), (5, 16), (2, 3, 16), (0, 16)])
+def test_a_chain_stands_in_for_a_block_inside_a_model(block, remote, shape):
+    before, after, x = nn.LayerNorm(16), nn.ReLU(inplace=True), torch.randn(shape)
+    expected = nn.Sequential(before, block, after)(x)
+    torch.testing.assert_close(nn.Sequential(before, remote, after)(x), expected)
+
+
+def test_it_describes_itself_and_holds_no_weights(remote):
+    assert repr(remote) == "RemoteLinear(['remote/up', 'remote/down'], in_features=16, out_features=12)"
+    assert not remote.state_dict()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_result_has_the_device_and_type_of_the_input(block, remote, device, dtype):
+    x = torch.randn(16, 3).to(device, dtype).T
+    with torch.inference_mode():
+        y = remote.to(device, dtype)(x)
+    torch.testing.assert_close(y, block(x.float().cpu()).to(device, dtype))
+
+
+@pytest.mark.filterwarnings("ignore:.*float64")
+def test_a_float64_model_gets_float64_back(remote):
+    x = torch.randn(3, 16)
+    assert torch.equal(remote(x.double()), remote(x).double())
+    assert remote(x.double()).dtype == torch.float64
+
+
+def test_top_k_ranks_the_outputs(block, remote):
+    x = torch.randn(4, 16)
+    torch.testing.assert_close(remote.top_k(x, 3), tuple(block(x).topk(3)))
+
+
+def test_training_works_after_it_and_raises_through_it(remote):
+    first, last, x = nn.Linear(16, 16), nn.Linear(12, 1), torch.randn(4, 16)
+    last(remote(x)).sum().backward()
+    torch.testing.assert_close(last.weight.grad[0], remote(x).sum(0))
+    with pytest.raises(RuntimeError, match="RemoteLinear has no gradient"):
+        last(remote(first(x))).sum().backward()
+
+
+def test_a_pinned_module_refuses_a_replaced_layer_and_another_follows_it(client):
+    old, new, x = nn.Linear(4, 4), nn.Linear(4, 4, bias=False), torch.randn(4)
+    pinned = [RemoteLinear.from_linear(client, "remote/swapped", old, pin=True)]
+    pinned.append(RemoteLinear(client, "remote/swapped", pin=True))
+    following = RemoteLinear(client, "remote/swapped")
+    torch.testing.assert_close(pinned[0](x), old(x))
+
+    RemoteLinear.from_linear(client, "remote/swapped", new, replace=True)
+    torch.testing.assert_close(following(x), new(x))
+    for module in pinned:
+        with pytest.raises(FailedPreconditionError):
+            module(x)
+
+
+def test_a_copied_model_shares_the_client_and_nothing_else(remote):
+    twin, x = copy.deepcopy(nn.Sequential(remote)), torch.randn(2, 16)
+    twin[0].register_forward_hook(lambda module, inputs, y: -y)
+    assert twin[0].client is remote.client
+    assert torch.equal(twin(x), -remote(x))
+
+
+def test_a_compiled_model_calls_the_server_for_each_input(remote):
+    model = nn.Sequential(nn.Tanh(), remote, nn.Sigmoid())
+    compiled = torch.compile(model, backend="eager")
+    for x in torch.randn(2, 3, 16):
+        assert torch.equal(compiled(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("layer", "error", "message"),
+    [
+        ("remote/absent", LayerNotFoundError, "no layer is named 'remote/absent'"),
+        (CHAIN[::-1], InvalidArgumentError, "gives 12 features, but 'remote/up' expects 16"),
+        ([], InvalidArgumentError, "got no names"),
+    ],
+)
+def test_a_wrong_layer_is_refused_when_the_model_is_built(client, block, layer, error, message):
+    with pytest.raises(error, match=message):
+        RemoteLinear(client, layer)
