@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -37,11 +38,19 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _run(settings: Settings) -> int:
     keep_freed_pages()
+    # Every connection and every region of shared memory takes a descriptor.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # gRPC's core reads these when it loads. Its own log would break the format of ours.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # Imported late, so that --help and a mistyped flag do not wait for torch.
-    from fuseline_server import app
+    try:
+        from fuseline_server import app
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"serving needs {error.name}; install the server's extras: pip install '.[server]'"
+        ) from None
 
     return app.check(settings) if settings.check else app.serve(settings)
 

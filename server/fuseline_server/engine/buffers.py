@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
@@ -28,11 +29,13 @@ class HostBuffer:
         self.array = np.frombuffer(pages, np.uint8)
         self.view = memoryview(pages)
         self.address = self.array.ctypes.data
-        self._device = device
         device.pin(self.array)
+        # Unmapped while still pinned, its addresses would lead the device to the old pages.
+        self._unpin = weakref.finalize(self, device.unpin, self.array)
+        self._unpin.atexit = False
 
     def close(self) -> None:
-        self._device.unpin(self.array)
+        self._unpin()
 
 
 class DeviceBuffer:

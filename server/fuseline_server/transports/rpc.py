@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from fuseline_server.engine.requests import Request, Result
-from fuseline_server.errors import Cancelled, DeadlineExceeded, InvalidRequest, LimitExceeded, ServerError
+from fuseline_server.errors import Cancelled, DeadlineExceeded, InvalidRequest, ServerError
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.status import status_of
 
@@ -40,6 +40,12 @@ class Rpc:
         """The next message, or None if the client has sent its last."""
         data = await self.context.read()
         if not isinstance(data, bytes):
+            # A caller that has left, or whose message gRPC refused as too large, reads like one that has
+            # finished. Only sending something tells them apart.
+            try:
+                await self.context.send_initial_metadata(())
+            except Exception:
+                raise Cancelled("the caller has gone") from None
             return None
         try:
             return kind.FromString(data)
@@ -49,13 +55,7 @@ class Rpc:
     async def read_first(self, kind: type[M]) -> M:
         message = await self.read(kind)
         if message is None:
-            # gRPC has then answered by itself, if anyone is left to answer, and does not say why.
-            if time.monotonic() + _DEADLINE_SLACK > self.deadline:
-                raise Cancelled("the request did not arrive in time")
-            limit = self.backend.settings.max_message_bytes
-            raise LimitExceeded(
-                f"no request arrived; one may take at most {limit} bytes (--max-message-bytes)"
-            )
+            raise InvalidRequest(f"expected a {kind.DESCRIPTOR.name} message, got none")
         return message
 
     def compute(self, request: Request, reply: Callable[[Result], T]) -> "asyncio.Future[T]":

@@ -118,6 +118,8 @@ def _options(backend: Backend) -> list[tuple[str, int]]:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+        # Clients look a name up again only when a connection ends, and would never find new replicas.
+        ("grpc.max_connection_age_ms", 120_000),
         # A burst beyond gRPC's defaults would be cancelled before admission could refuse and count it.
         ("grpc.server.max_pending_requests", 1 << 15),
         ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
