@@ -6,11 +6,12 @@
 | `tight` | run out of memory above 2 rows |
 | `huge` | always run out of memory |
 | `broken` | raise an error that the device survives |
-| `sticky` | wait at the gate, then raise an error that the device does not survive |
+| `sticky` | wait at the gate, then lose the device: on a GPU, to a real failed assertion |
 | `fatal` | wait at the gate, then kill the runner's thread |
 
 Preparing any layer waits while the file `slow-load` exists, and runs out of memory while `no-memory` does.
-The device is lost as soon as the file `lost` exists.
+While `small-gpu` exists, preparing a layer leaves torch 128 MiB of the GPU, for good: its allocator then
+really runs out, and other processes do not. The device is lost as soon as the file `lost` exists.
 """
 
 import os
@@ -41,9 +42,11 @@ def run(plan, source, target, rows, real=Plan.run):
         wait_at("gate")
     if kind == "huge" or (kind == "tight" and rows > 2):
         raise torch.OutOfMemoryError("CUDA out of memory")
-    if kind == "sticky":
+    if kind == "sticky" and plan.layers[0].module.device.type == "cuda":
+        torch._assert_async(torch.zeros(1, device="cuda"))
+    elif kind == "sticky":
         (FOLDER / "lost").touch()
-    if kind in ("broken", "sticky"):
+    if kind == "broken" or (FOLDER / "lost").exists():
         raise RuntimeError(f"CUDA error in {__file__}")
     if kind == "fatal":
         raise SystemExit
@@ -51,6 +54,8 @@ def run(plan, source, target, rows, real=Plan.run):
 
 
 def prepare(loader, spec, real=Loader._prepare):
+    if (FOLDER / "small-gpu").exists():
+        torch.cuda.set_per_process_memory_fraction((128 << 20) / torch.cuda.mem_get_info()[1])
     layer = real(loader, spec)
     wait_at("slow-load")
     if (FOLDER / "no-memory").exists():

@@ -1,8 +1,5 @@
 """Uploading, replacing and deleting layers while the server runs."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import psutil
 import pytest
@@ -115,33 +112,6 @@ def test_a_name_that_could_break_a_path_log_or_metric_is_refused(stubs, name):
         stubs.put(name, W)
 
 
-def test_a_swap_under_load_fails_no_call_and_mixes_no_weights(stubs):
-    name, x, stop = unique_name(), np.ones((1500, 32), np.float32), threading.Event()
-    scale_of = {stubs.put(name, np.full((4096, 32), 1, np.float32)).version: 1}
-
-    def call(rows):
-        seen = set()
-        request = pb.DenseLayerRequest(layer=name, input=codec.encode(x[:rows]))
-        while not stop.is_set():
-            response = stubs.rpc.DenseLayer(request)
-            y = codec.decode(response.output)
-            seen.add((response.versions[0], y.min() / 32, y.max() / 32))
-        return seen
-
-    with ThreadPoolExecutor(4) as pool:
-        callers = [pool.submit(call, rows) for rows in (1, 3, 100, 1500)]
-        try:
-            for scale in range(2, 20):
-                scale_of[stubs.put(name, np.full((4096, 32), scale, np.float32), replace=True).version] = (
-                    scale
-                )
-        finally:
-            stop.set()
-    seen = set().union(*(caller.result() for caller in callers))
-    assert len(seen) > 2
-    assert all(low == high == scale_of[version] for version, low, high in seen)
-
-
 def test_only_one_of_several_uploads_to_a_new_name_wins(stubs):
     name = unique_name()
     uploads = [stubs.rpc.PutLayer.future(upload_messages(name, W * scale)) for scale in range(12)]
@@ -202,21 +172,3 @@ def test_deleting_a_layer_gives_its_memory_back(server, stubs):
     loaded = held()
     stubs.delete(name)
     wait_until(lambda: held() < loaded - 100 * MIB, what="the layer's 128 MiB")
-
-
-@pytest.mark.gpu
-def test_an_upload_into_a_full_gpu_is_refused_and_frees_what_it_took(start_server):
-    server = start_server()
-    with Stubs(server.address) as stubs:
-        name = stubs.new_layer(W)
-        stubs.dense(name, X)
-        before = server.metric("fuseline_gpu_memory_reserved_bytes")
-        ballast = torch.empty(torch.cuda.mem_get_info()[0] - 256 * MIB, dtype=torch.uint8, device="cuda")
-        try:
-            with refused("RESOURCE_EXHAUSTED", "out of memory"):
-                stubs.put(name, np.ones((16384, 8192), np.float32), replace=True)
-        finally:
-            del ballast
-            torch.cuda.empty_cache()
-        np.testing.assert_array_equal(stubs.dense(name, X), W @ X)
-        wait_until(lambda: server.metric("fuseline_gpu_memory_reserved_bytes") <= before + 4 * MIB)

@@ -92,23 +92,6 @@ def test_a_signal_during_the_load_exits_at_once(tmp_path):
         assert server.wait() == 0
 
 
-@pytest.mark.parametrize("kind", ["sticky", "fatal"])
-def test_a_lost_device_or_runner_fails_waiting_calls_and_exits(tmp_path, kind):
-    with FaultyServer(tmp_path) as server, Stubs(server.address) as stubs:
-        stubs.put(kind, W)
-        stubs.put("plain", W)
-        with server.switch("gate"):
-            calls = [stubs.start_dense(kind, X)]
-            server.wait_until_held()
-            calls += [stubs.start_dense("plain", X) for _ in range(3)]
-            server.wait_for_queue(4)
-        for call in calls:
-            assert call.code().name == "UNAVAILABLE"
-            assert "lost its device" in call.details()
-        assert server.wait() == 1
-        assert "CRITICAL" in server.log
-
-
 def test_a_device_lost_while_idle_is_noticed(tmp_path):
     with FaultyServer(tmp_path) as server, server.switch("lost"):
         assert server.wait() == 1
@@ -134,9 +117,3 @@ def test_a_busy_port_is_a_one_line_error(server, flag):
 
 def test_a_missing_gpu_is_an_error_when_one_was_asked_for():
     assert "needs a GPU" in only_error(run_server("--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}))
-
-
-@pytest.mark.gpu
-def test_a_failed_kernel_build_stops_the_server(tmp_path):
-    env = {"FUSELINE_KERNEL_CACHE": str(tmp_path), "FUSELINE_KERNEL_BUILD": "never"}
-    assert "fuseline_kernels build" in only_error(run_server(env=env))

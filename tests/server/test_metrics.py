@@ -58,10 +58,3 @@ def test_a_chunked_call_counts_once(chunks, code):
         metrics.record_chunk(7, last, "DenseLayer", "fc", outcome, 0.001)
     (family,) = [family for family in metrics.registry.collect() if family.name == "fuseline_requests"]
     assert [(sample.labels["code"], sample.value) for sample in family.samples] == [(code, 1)]
-
-
-@pytest.mark.gpu
-def test_the_gpu_is_reported(server):
-    gauges = {sample.name.removeprefix("fuseline_gpu_"): sample.value for sample in server.samples()}
-    assert gauges["memory_reserved_bytes"] <= gauges["memory_used_bytes"] < gauges["memory_total_bytes"]
-    assert 0 <= gauges["utilization_ratio"] <= 1

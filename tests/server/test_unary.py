@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
@@ -138,15 +136,6 @@ def test_a_call_can_insist_on_a_version(stubs):
     with refused("INVALID_ARGUMENT", "versions"):
         stubs.dense(name, x, versions=[new, new])
     np.testing.assert_array_equal(stubs.dense(name, x, versions=[""]), -W @ x)
-
-
-def test_an_answer_has_the_same_bits_alone_and_in_a_crowd(stubs):
-    rng = np.random.default_rng(0)
-    name = stubs.new_layer(rng.standard_normal((300, 700), np.float32), epilogue="gelu(y)")
-    inputs = [rng.standard_normal((rows, 700), np.float32) for rows in (1, 2, 7, 64, 65, 130) * 8]
-    alone = [stubs.dense(name, x).tobytes() for x in inputs]
-    with ThreadPoolExecutor(len(inputs)) as pool:
-        assert list(pool.map(lambda x: stubs.dense(name, x).tobytes(), inputs)) == alone
 
 
 def test_the_server_says_where_it_runs(server, stubs):

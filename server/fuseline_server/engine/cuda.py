@@ -1,5 +1,6 @@
 """The GPU as a `Device`: uploads, kernels and downloads on three streams, so that they overlap."""
 
+import mmap
 from collections.abc import Callable
 from ctypes import byref, c_float, c_void_p
 from typing import Any, Self
@@ -91,6 +92,8 @@ class CudaDevice:
             return torch.empty(size, dtype=torch.uint8, device=self.torch_device)
 
     def pin(self, region: Array) -> None:
+        # Fresh pages are most of the cost, and the driver would fault them in while other calls to it wait.
+        region[:: mmap.PAGESIZE] |= 0
         self._driver.enter()
         try:
             self._driver.register(region.ctypes.data, region.nbytes, 0)

@@ -6,12 +6,15 @@ The runner drives both devices through the same steps. On the CPU each step is d
 import ctypes
 import os
 import platform
+import re
 import time
 from typing import Protocol, Self
 
 import torch
 
 from fuseline_server.engine.requests import Array
+
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory")
 
 
 class Event(Protocol):
@@ -63,7 +66,7 @@ class Device(Protocol):
         """Bytes that any of the streams may use at once."""
 
     def pin(self, region: Array) -> None:
-        """Let the device reach host memory directly. Raises MemoryError."""
+        """Let the device reach host bytes that nobody uses yet. Raises MemoryError."""
 
     def unpin(self, region: Array) -> None: ...
 
@@ -131,5 +134,7 @@ class CpuDevice:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    # torch's CPU allocator raises a plain RuntimeError, and so does a launch with no room to load its kernel.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    )

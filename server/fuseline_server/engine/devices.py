@@ -35,6 +35,10 @@ def _open_gpu(index: int) -> Device:
         return CudaDevice(torch.device("cuda", index))
     except KernelBuildError as error:
         raise StartupError(f"the GPU's kernels are not available: {error}") from None
+    except (RuntimeError, MemoryError) as error:
+        # Such as a GPU that other processes have filled, or hold exclusively.
+        cause = str(error).partition("\n")[0]
+        raise StartupError(f"cuda:{index} cannot be used: {cause}; see nvidia-smi, or set --device") from None
 
 
 def _no_gpu() -> str:

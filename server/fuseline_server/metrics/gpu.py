@@ -26,7 +26,10 @@ class GpuCollector(Collector):
             logger.warning("GPU utilisation will not be reported", extra={"cause": str(error)})
 
     def collect(self) -> Iterator[Metric]:
-        free, total = torch.cuda.mem_get_info(self._device)
+        try:
+            free, total = torch.cuda.mem_get_info(self._device)
+        except RuntimeError:
+            return  # The GPU is lost, which is when the other metrics are needed most.
         for name, value, text in (
             ("total", total, "The GPU's memory."),
             ("used", total - free, "GPU memory in use, by any process."),

@@ -1,0 +1,80 @@
+"""What only a GPU shows. The other tests of the server use the GPU too, where there is one.
+
+None of these takes more than its own share of the GPU, so they can run side by side.
+"""
+
+import numpy as np
+import pytest
+
+from tests.harness import run_server, wait_until
+from tests.server.faults import FaultyServer
+from tests.server.roads import ROADS, Road
+from tests.server.stubs import Stubs, integers, refused, upload_messages
+
+pytestmark = pytest.mark.gpu
+
+MIB = 1 << 20
+W, X = integers(5, 8), integers(8)
+
+
+def reserved(server):
+    return server.metric("fuseline_gpu_memory_reserved_bytes")
+
+
+def test_the_gpu_is_reported(server, stubs):
+    stubs.new_layer(W)
+    gauges = {sample.name.removeprefix("fuseline_gpu_"): sample.value for sample in server.samples()}
+    assert 0 < gauges["memory_reserved_bytes"] <= gauges["memory_used_bytes"] < gauges["memory_total_bytes"]
+    assert 0 <= gauges["utilization_ratio"] <= 1
+
+
+def test_a_full_gpu_refuses_an_upload_and_runs_calls_in_smaller_batches(tmp_path):
+    with FaultyServer(tmp_path) as server, Stubs(server.address) as stubs:
+        with server.switch("small-gpu"):
+            name = stubs.new_layer(W)
+        before = reserved(server)
+        # The resident form fits in the 128 MiB, so the failure comes when most of them are taken.
+        with refused("RESOURCE_EXHAUSTED", "out of memory"):
+            stubs.put(name, np.ones((6144, 4096), np.float32), replace=True)
+        wait_until(lambda: reserved(server) <= before + 4 * MIB, what="the upload's memory")
+        np.testing.assert_array_equal(stubs.dense(name, X), W @ X)
+
+        # What lies between these two takes 64 MiB for a batch, and as much again once it is split.
+        up, down, x = integers(1 << 16, 8), integers(8, 1 << 16), integers(2048, 8)
+        chain = [stubs.new_layer(np.sign(up)), stubs.new_layer(np.sign(down))]
+        np.testing.assert_array_equal(stubs.dense(chain, x), x @ (np.sign(down) @ np.sign(up)).T)
+        assert "a batch ran out of memory" in server.log
+
+
+def test_an_upload_abandoned_on_the_gpu_frees_what_it_took(tmp_path):
+    with FaultyServer(tmp_path) as server, Stubs(server.address) as stubs:
+        name = stubs.new_layer(W)
+        before = reserved(server)
+        with server.switch("slow-load"):
+            messages = upload_messages(name, np.ones((4096, 4096), np.float32), replace=True)
+            upload = stubs.rpc.PutLayer.future(messages)
+            server.wait_until_held()
+            assert reserved(server) >= before + 64 * MIB
+            upload.cancel()
+            wait_until(lambda: server.metric("fuseline_requests_total", code="CANCELLED"))
+        wait_until(lambda: reserved(server) <= before + 4 * MIB, what="the upload's memory")
+        np.testing.assert_array_equal(stubs.dense(name, X), W @ X)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(6000, 2048, 2048), (40, 1 << 18, 64)])
+def test_copies_that_overlap_the_kernels_carry_the_right_rows(server, stubs, rows, inputs, outputs):
+    weight = integers(outputs, inputs)
+    name, xs = stubs.new_layer(weight), [integers(rows, inputs, seed=seed) for seed in range(2)]
+    expected = [x @ weight.T for x in xs]
+    for kind in ROADS:
+        with Road(server, kind) as road:
+            calls = [road.start(name, x) for x in xs * 2]
+            for call, y in zip(calls, expected * 2, strict=True):
+                assert np.array_equal(call.result(), y), kind
+    stubs.delete(name)
+
+
+def test_a_failed_kernel_build_stops_the_server(tmp_path):
+    process = run_server(env={"FUSELINE_KERNEL_CACHE": str(tmp_path), "FUSELINE_KERNEL_BUILD": "never"})
+    assert process.returncode == 1
+    assert "fuseline_kernels build" in process.stderr.splitlines()[-1]
