@@ -44,6 +44,9 @@ class Library:
     def layers(self) -> list[ResidentLayer]:
         return self._registry.layers()
 
+    def find(self, name: str, version: str = "") -> ResidentLayer:
+        return self._registry.find(name, version)
+
     async def load(self, spec: LayerSpec) -> ResidentLayer:
         """Serve a layer that is already on disk."""
         layer = await self._loader.prepare(spec)

@@ -18,6 +18,10 @@ class Health(health_pb2_grpc.HealthServicer):
         self._closed = False
         self._changed = asyncio.Event()
 
+    @property
+    def serving(self) -> bool:
+        return self._serving
+
     def set_serving(self, serving: bool) -> None:
         self._serving = serving
         self._changed.set()

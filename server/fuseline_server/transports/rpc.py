@@ -35,6 +35,8 @@ class Rpc:
         self.deadline = float("inf") if remaining is None else self.started + remaining
         self.layer = ""
         """The layer that the call is counted under, once it is known."""
+        self.method = ""
+        """The method that it is counted under. A behaviour may name another than its handler's."""
 
     async def read(self, kind: type[M]) -> M | None:
         """The next message, or None if the client has sent its last."""
@@ -92,6 +94,7 @@ def handler(backend: Backend, method: str, behaviour: Behaviour, *, writes: bool
 
     async def handle(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
         rpc = Rpc(backend, context)
+        rpc.method = method
         code, message = grpc.StatusCode.OK, ""
         try:
             check(context.invocation_metadata())
@@ -106,7 +109,7 @@ def handler(backend: Backend, method: str, behaviour: Behaviour, *, writes: bool
             # The frames hold the request, and would keep it until a collection.
             error.__traceback__ = None
         finally:
-            backend.metrics.record(method, rpc.layer, code.name, time.monotonic() - rpc.started)
+            backend.metrics.record(rpc.method, rpc.layer, code.name, time.monotonic() - rpc.started)
         context.set_code(code)
         context.set_details(message)
         return b""
