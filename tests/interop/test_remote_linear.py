@@ -4,16 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from fuseline import Client, FailedPreconditionError, InvalidArgumentError, LayerNotFoundError
+from fuseline import FailedPreconditionError, InvalidArgumentError, LayerNotFoundError
 from fuseline.torch import RemoteLinear
 
 CHAIN = ["remote/up", "remote/down"]
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.address) as connected:
-        yield connected
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2_grpc
 
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import StartupError
-from fuseline_server.transports import health, reflection
+from fuseline_server.transports import health, open_inference, reflection
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.intake import Intake
 from fuseline_server.transports.management import ManagementTransport
@@ -45,7 +45,7 @@ class _OpenRpcs(grpc.aio.ServerInterceptor):
 
 class Server:
     def __init__(self, backend: Backend) -> None:
-        self.health = health.Health([SERVICE])
+        self.health = health.Health([SERVICE, open_inference.SERVICE])
         self._backend = backend
         self._open_rpcs = _OpenRpcs()
         self._shared_memory: SharedMemory | None = None
@@ -64,7 +64,9 @@ class Server:
             **ManagementTransport(backend, intake, shared_memory.offer if shared_memory else None).handlers(),
             **StreamTransport(backend).handlers(),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+        inference = open_inference.OpenInferenceTransport(backend, intake, self.health).handlers()
+        for service, methods in ((SERVICE, handlers), (open_inference.SERVICE, inference)):
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         services = [SERVICE, health.SERVICE, reflection.SERVICE]
         server.add_generic_rpc_handlers([reflection.reflection_handler(backend, services)])

@@ -1,0 +1,35 @@
+"""NVIDIA's load generator runs against the server. Nothing here depends on how fast."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests import needs
+from tests.weight_files import random
+
+# Two hundred requests, in place of windows of time that must agree with one another.
+_BOUNDED = ("--request-count", "200")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "flags"),
+    [
+        ("sync", 1, ()),
+        ("batched", 8, ("--concurrency-range", "4")),
+        ("async", 1, ("--async", "--concurrency-range", "8")),
+        ("streaming", 2, ("--async", "--streaming", "--concurrency-range", "8")),
+    ],
+)
+def test_perf_analyzer_measures_a_layer(server, client, name, rows, flags):
+    program, layer = needs.program("perf_analyzer"), f"perf.{name}"
+    client.put_layer(layer, random(32, 64))
+    command = [program, "-i", "grpc", "-u", server.address, "-m", layer, "-b", str(rows), *_BOUNDED, *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"Request count: 200\s+Throughput: [\d.]+ infer/sec", result.stdout), result.stdout
+
+    labels = {"method": "DenseLayer", "layer": layer}
+    assert server.metric("fuseline_requests_total", **labels) == 200
+    assert server.metric("fuseline_requests_total", code="OK", **labels) == 200
+    assert server.metric("fuseline_batch_rows_sum", layer=layer) == 200 * rows
