@@ -65,7 +65,7 @@ class RemoteLinear(torch.nn.Module):
         call: Any = _RemoteCall.apply
         if torch.compiler.is_compiling():
             # Not as a decorator, which would load the compiler into every program that imports this.
-            call = torch.compiler.disable(call)
+            call = torch.compiler.disable(call)  # type: ignore[no-untyped-call]
         y: torch.Tensor = call(x, self)
         return y
 
@@ -89,8 +89,8 @@ class _RemoteCall(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, x: torch.Tensor, module: RemoteLinear) -> torch.Tensor:
-        y: torch.Tensor
-        y = module.client.dense(module.layers, x, version=module.versions, timeout=module.timeout)
+        client, layers = module.client, module.layers
+        y: torch.Tensor = client.dense(layers, x, version=module.versions, timeout=module.timeout)
         return y.to(x.dtype) if x.is_floating_point() else y
 
     @staticmethod
