@@ -4,19 +4,16 @@ On a GPU the layers have their full size, and the 8 GiB matrix is held twice: he
 """
 
 import argparse
-import json
 import math
 import statistics
-import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from local_server import local_server
 
 from fuseline import Client
 
@@ -37,27 +34,6 @@ WORKLOADS = (
     Workload("relu_div", (1024, 8192, 8192), (128, 1024, 1024), "relu(y) / 2", lambda y: y.relu() / 2),
     Workload("matvec", (1, 1048576, 2048), (1, 16384, 256)),
 )
-
-
-@contextmanager
-def running_server(device: str) -> Iterator[tuple[int, int]]:
-    """Yield the gRPC and metrics ports of a server, and stop it afterwards."""
-    flags = ["--device", device, "--port", "0", "--metrics-port", "0", "--log-format", "json"]
-    command = [sys.executable, "-m", "fuseline_server", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            events: dict[str, dict[str, Any]] = {}
-            for line in server.stderr or ():
-                event = json.loads(line) if line.startswith("{") else {"message": line.rstrip()}
-                events[event["message"]] = event
-                if event["message"] == "serving":
-                    break
-            else:
-                raise SystemExit("\n".join(["The server did not start:", *events]))
-            yield events["listening"]["port"], events["listening"]["metrics_port"]
-        finally:
-            server.terminate()
-            server.communicate()
 
 
 def run(client: Client, workload: Workload, device: torch.device, full_size: bool) -> float:
@@ -94,9 +70,9 @@ def run(client: Client, workload: Workload, device: torch.device, full_size: boo
     return error
 
 
-def request_counts(metrics_port: int) -> list[str]:
+def request_counts(address: str) -> list[str]:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{metrics_port}/metrics", timeout=10) as page:
+    with direct.open(f"http://{address}/metrics", timeout=10) as page:
         lines: list[str] = page.read().decode().splitlines()
     counts = [
         line for line in lines if line.startswith("fuseline_requests_total") and float(line.split()[-1])
@@ -111,7 +87,7 @@ def main() -> int:
     options = parser.parse_args()
 
     print("Starting a server. On a GPU, the first start compiles the kernels.", flush=True)
-    with running_server(options.device) as (port, metrics_port), Client(f"127.0.0.1:{port}") as client:
+    with local_server("--device", options.device) as server, Client(server.grpc) as client:
         info = client.server_info()
         device = torch.device(info.device)
         on_gpu = device.type == "cuda"
@@ -125,7 +101,7 @@ def main() -> int:
         print(f"{'layer':<10}{'epilogue':<13}{'rows x in x out':<21}{'upload':>9}{'call':>12}{'error':>10}")
         errors = [run(client, workload, device, full_size) for workload in WORKLOADS]
         print(f"\nA call is array in to array out, the median of {TIMED_CALLS}. Errors are against float64.")
-        print("", *request_counts(metrics_port), "", sep="\n")
+        print("", *request_counts(server.metrics), "", sep="\n")
 
     # The GPU kernels promise the first bound. On a CPU the sums are those of torch's float32 BLAS.
     bound = 1e-6 if on_gpu else 1e-5

@@ -1,0 +1,57 @@
+"""The examples on public models, which are downloaded from the Hugging Face hub at the first run."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests import needs
+from tests.harness import ROOT, server_environment
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def run_example(name, folder):
+    """Its output. It runs in another folder, since it must not depend on the working one."""
+    needs.package("transformers", "examples")
+    from huggingface_hub import errors, snapshot_download
+
+    script = ROOT / "examples" / name
+    model = re.search(r'^MODEL = "(.+)"$', script.read_text(), re.MULTILINE)[1]
+    try:
+        snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        needs.missing(f"cannot download {model} from the Hugging Face hub: {type(error).__name__}")
+    result = subprocess.run(
+        [sys.executable, script], cwd=folder, env=server_environment(), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def difference(output):
+    return float(re.search(r"^Largest difference.*: (\S+)$", output, re.MULTILINE)[1])
+
+
+def test_search_gives_the_top_ten_of_a_float64_scan(tmp_path):
+    output = run_example("search.py", tmp_path)
+    assert re.search(r"The top 10 of \d{3} texts are those of a float64 scan", output)
+    assert re.findall(r"^\w.*\n  \S+  (\S+):", output, re.MULTILINE)[1:] == [
+        "statistics.median",
+        "random.shuffle",
+    ]
+    assert difference(output) < 2e-6
+
+
+def test_the_classifier_head_from_a_config_gives_the_logits_of_transformers(tmp_path):
+    output = run_example("sentiment.py", tmp_path)
+    assert re.findall(r"^[A-Z]{8}", output, re.MULTILINE) == ["POSITIVE", "NEGATIVE", "POSITIVE"]
+    assert difference(output) <= 1e-4
+
+
+def test_gpt2_with_remote_blocks_and_head_generates_the_same_tokens(tmp_path):
+    output = run_example("generate.py", tmp_path)
+    assert "With 7 modules on the server, all 32 tokens are the original model's." in output
+    # The logits lie near -100, so this is a few parts in a hundred thousand.
+    assert difference(output) < 2e-3
