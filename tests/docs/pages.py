@@ -1,0 +1,44 @@
+"""The manual's pages, and the code blocks in them.
+
+`python` and `sh` blocks are run. One that cannot be says so in a comment on the line above it:
+`<!-- needs: gpu -->`, `<!-- needs: PROGRAM -->` or `<!-- not run: REASON -->`.
+"""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from markdown_it import MarkdownIt
+
+from tests.harness import ROOT
+
+PAGES = [str(path.relative_to(ROOT)) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
+RUN_LANGUAGES = ("python", "sh")
+
+
+@dataclass(frozen=True)
+class Block:
+    page: str
+    line: int
+    language: str
+    code: str
+    needs: str | None
+    not_run: str | None
+
+    def __str__(self):
+        return f"{self.page}:{self.line}"
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse((ROOT / page).read_text("utf-8"))
+
+
+def blocks(page):
+    found = []
+    for before, token in pairwise([None, *tokens(page)]):
+        if token.type == "fence":
+            comment = before.content if before and before.type == "html_block" else ""
+            notes = dict(re.findall(r"<!-- (needs|not run): (.+?) -->", comment, re.DOTALL))
+            place = (page, token.map[0] + 1)
+            found.append(Block(*place, token.info, token.content, notes.get("needs"), notes.get("not run")))
+    return found

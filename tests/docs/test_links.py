@@ -1,0 +1,29 @@
+import os
+import re
+from itertools import pairwise
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.docs.pages import PAGES, tokens
+from tests.harness import ROOT
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    titles = (text.content for tag, text in pairwise(tokens(page)) if tag.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def leads_somewhere(page, link):
+    target = os.path.normpath(ROOT / page / ".." / link.path) if link.path else ROOT / page
+    return (ROOT / target).exists() and (not link.fragment or link.fragment in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_within_the_project_lead_somewhere(page):
+    inline = (child for token in tokens(page) for child in token.children or ())
+    links = [
+        urlsplit(target) for child in inline if (target := child.attrGet("href") or child.attrGet("src"))
+    ]
+    assert [link.geturl() for link in links if not link.scheme and not leads_somewhere(page, link)] == []
