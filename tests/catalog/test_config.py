@@ -73,8 +73,11 @@ def test_entries_share_keys_through_anchors(load):
     assert torch.equal(first.bias, second.bias)
 
 
-def test_a_bias_that_is_left_behind_is_pointed_out(load):
-    forgot, meant = load("layers:\n  a: {file: fc.npz, weight: fc.weight}\n  b: {file: fc.npz, bias: null}")
+@pytest.mark.parametrize("none", ["null", "false"])
+def test_a_bias_that_is_left_behind_is_pointed_out(load, none):
+    forgot, meant = load(
+        f"layers:\n  a: {{file: fc.npz, weight: fc.weight}}\n  b: {{file: fc.npz, bias: {none}}}"
+    )
     assert forgot.bias is None
     assert meant.bias is None
     assert "'fc.bias' is not used" in describe(forgot)
@@ -103,6 +106,14 @@ def test_a_bias_that_is_left_behind_is_pointed_out(load):
         ("weight: ", "weight:\N{NO-BREAK SPACE}", "no-break spaces"),
         ("{threshold: threshold}", "{threshold: threshold", "is not valid YAML"),
         ("fast", "fast\n---\nlayers: {}", "expected a single document"),
+        (
+            "where(y > threshold, y, 0)",
+            "|\n      y  # all\n      / 2",
+            ":9: .*epilogue: has a comment inside",
+        ),
+        ("weights/params", "~no-such-user/params", "no such file"),
+        ("b_enc", "~no-such-user/bias.npy", "no such file"),
+        ("  encoder:", "  encoder: &self\n    <<: {<<: *self}", "merges an entry into itself"),
         (CONFIG, "# nothing yet\n", "is empty"),
     ],
 )

@@ -77,6 +77,14 @@ def test_a_bad_file_stops_the_start_with_one_line(tmp_path, cut, message):
     assert re.search(f"{path}.*{message}", result.stderr.splitlines()[-1])
 
 
+def test_a_misspelt_config_stops_the_start_with_one_line(tmp_path):
+    (config := tmp_path / "layers.yaml").write_text("layers:\n  fc: {fiel: fc.npy}\n")
+    result = run_server("--config", config)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert line.endswith(f"{config}:2: layers.fc.fiel: unknown key 'fiel'; did you mean 'file'?")
+
+
 def uniform(value, rows=4):
     return np.full((rows, 1024), value, np.float32)
 

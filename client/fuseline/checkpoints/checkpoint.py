@@ -54,6 +54,11 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(path, tensors)
 
 
+def locate(text: str, folder: Path) -> Path:
+    """A path as someone typed it, relative to `folder`. Unlike `Path`'s, an unknown `~user` is no error."""
+    return folder / os.path.expanduser(text)  # noqa: PTH111
+
+
 def is_weight_file(name: str) -> bool:
     return Path(name).suffix.lower() in _READERS
 

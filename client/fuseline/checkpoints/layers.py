@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.checkpoints.checkpoint import Checkpoint, is_weight_file, open_checkpoint
+from fuseline.checkpoints.checkpoint import Checkpoint, is_weight_file, locate, open_checkpoint
 from fuseline.checkpoints.errors import CheckpointError, some, suggestion
 from fuseline.checkpoints.matrix import Matrix
 from fuseline.checkpoints.tensor import StoredTensor
@@ -111,7 +111,7 @@ def pick_layer(
     def resolve(source: str, role: str) -> Vector:
         if source not in checkpoint.tensors:
             if is_weight_file(source):
-                return _vector(_sole_tensor(folder / Path(source).expanduser()), matrix, role)
+                return _vector(_sole_tensor(locate(source, folder)), matrix, role)
             with suppress(ValueError):
                 return np.full(len(matrix), float(source), np.float32)
         return _vector(checkpoint.tensor(source), matrix, role)

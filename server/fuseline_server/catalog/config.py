@@ -11,6 +11,7 @@ from typing import Literal, NoReturn
 
 import yaml
 
+from fuseline.checkpoints.checkpoint import locate
 from fuseline.checkpoints.errors import one_line, suggestion
 from fuseline_server.errors import StartupError
 
@@ -34,11 +35,14 @@ class LayerConfig:
 
 
 def read_config(path: Path) -> list[LayerConfig]:
-    root = _Value(path, _parse(path), key="")
-    layers = root.mapping(known=("layers",)).get("layers")
-    if layers is None:
-        root.refuse("the key 'layers' is missing")
-    return [_layer(name, entry) for name, entry in layers.mapping().items()]
+    try:
+        root = _Value(path, _parse(path), key="")
+        layers = root.mapping(known=("layers",)).get("layers")
+        if layers is None:
+            root.refuse("the key 'layers' is missing")
+        return [_layer(name, entry) for name, entry in layers.mapping().items()]
+    except RecursionError:
+        raise StartupError(one_line(f"{path}: nests too deeply, or merges an entry into itself")) from None
 
 
 def _parse(path: Path) -> yaml.Node:
@@ -68,19 +72,27 @@ def _layer(name: str, entry: "_Value") -> LayerConfig:
         entry.refuse("the key 'file' is missing")
     bias: str | Literal[False] | None = None
     if "bias" in keys:
-        bias = False if keys["bias"].is_null else keys["bias"].text()
+        bias = False if keys["bias"].is_null or keys["bias"].is_false else keys["bias"].text()
     vectors = keys["vectors"].mapping() if "vectors" in keys else {}
     return LayerConfig(
         name=name,
         where=entry.where,
-        file=entry.path.parent / Path(keys["file"].text()).expanduser(),
+        file=locate(keys["file"].text(), entry.path.parent),
         weight=keys["weight"].text() if "weight" in keys else None,
         transpose=keys["transpose"].boolean() if "transpose" in keys else None,
         bias=bias,
         vectors={key: value.text() for key, value in vectors.items()},
-        epilogue=" ".join(keys["epilogue"].text().split()) if "epilogue" in keys else "y",
+        epilogue=_epilogue(keys["epilogue"]) if "epilogue" in keys else "y",
         precision=keys["precision"].choice(_PRECISIONS) if "precision" in keys else "high",
     )
+
+
+def _epilogue(value: "_Value") -> str:
+    text = " ".join(value.text().split())
+    if "#" in text:
+        # On one line, it would silently take the rest of the expression with it.
+        value.refuse("has a comment inside the expression; put it on a line above the key")
+    return text
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,10 @@ class _Value:
     @property
     def is_null(self) -> bool:
         return self.node.tag == "tag:yaml.org,2002:null"
+
+    @property
+    def is_false(self) -> bool:
+        return self.node.tag == "tag:yaml.org,2002:bool" and not self.boolean()
 
     def refuse(self, problem: str) -> NoReturn:
         raise StartupError(one_line(f"{self.where}: {problem}"))
@@ -131,8 +147,6 @@ class _Value:
             key = _Value(self.path, key_node, self.key, line).text()
             if key == "<<":
                 for base in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-                    if base is self.node:
-                        self.refuse("is merged into itself")
                     merged = _Value(self.path, base, self.key, line).mapping(known) | merged
                 continue
             value = _Value(self.path, node, f"{self.key}.{key}" if self.key else key, line)

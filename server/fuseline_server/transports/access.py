@@ -67,9 +67,9 @@ def _read_tokens(path: Path | None, flag: str) -> list[bytes]:
         raise StartupError(f"cannot read {flag} {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise StartupError(f"{flag} {path} is not UTF-8 text") from None
-    tokens = [line.strip() for line in text.splitlines() if line.strip()]
+    tokens = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
     if not tokens:
-        raise StartupError(f"{flag} {path} is empty")
+        raise StartupError(f"{flag} {path} is empty, apart from any comments (lines that begin with #)")
     if not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
         raise StartupError(f"{flag} {path} must hold one token a line, in ASCII and without spaces")
     return [_digest(token) for token in tokens]
