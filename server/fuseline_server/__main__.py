@@ -4,7 +4,6 @@ import logging
 import os
 import resource
 import signal
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -30,7 +29,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except Exception:
         logger.critical("the server failed", exc_info=True)
         status = 1
-    sys.stdout.flush()
     logging.shutdown()
     # A normal exit would wait for threads, and one may be stuck in a lost GPU or half way through a load.
     os._exit(status)

@@ -6,7 +6,7 @@ import logging
 import signal
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import uvloop
 
@@ -29,7 +29,9 @@ def check(settings: Settings) -> int:
     specs = catalog.discover(settings.files, settings.only, settings.config)
     if settings.state_dir is not None:
         specs += catalog.StateFolder.read(settings.state_dir, {spec.name for spec in specs})
-    print(catalog.report(specs))
+    report = catalog.report(specs)
+    with suppress(BrokenPipeError):  # as under `| head`
+        print(report, flush=True)
     return 0
 
 

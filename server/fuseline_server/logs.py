@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+import sys
+import threading
 from datetime import UTC, datetime
 
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
@@ -38,3 +40,10 @@ def configure_logs(log_format: str, level: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("fuseline_server").setLevel(level.upper())
     logging.captureWarnings(True)
+    # Python would print these itself, over many lines.
+    threading.excepthook = lambda failure: _log_stray("a thread failed", failure.exc_value)
+    sys.unraisablehook = lambda failure: _log_stray("a clean-up failed", failure.exc_value)
+
+
+def _log_stray(event: str, error: BaseException | None) -> None:
+    logging.getLogger(__name__).error(event, exc_info=error)

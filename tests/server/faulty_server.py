@@ -12,19 +12,24 @@
 Preparing any layer waits while the file `slow-load` exists, and runs out of memory while `no-memory` does.
 While `small-gpu` exists, preparing a layer leaves torch 128 MiB of the GPU, for good: its allocator then
 really runs out, and other processes do not. The device is lost as soon as the file `lost` exists.
+If `impatient` exists at the start, a batch counts as stuck after 3 s. Whatever --host says, gRPC listens on
+loopback alone.
 """
 
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from fuseline_server.__main__ import main
+from fuseline_server.engine import engine
 from fuseline_server.engine.cuda import CudaDevice
 from fuseline_server.engine.device import CpuDevice
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.plans import Plan
+from fuseline_server.transports import server
 
 FOLDER = Path(os.environ["FAULTS"])
 
@@ -72,6 +77,13 @@ def losable(real):
     return synchronize
 
 
+def bind_loopback(grpc_server, backend, real=server._bind):
+    return real(grpc_server, replace(backend, settings=replace(backend.settings, host="127.0.0.1")))
+
+
+if (FOLDER / "impatient").exists():
+    engine._STUCK_SECONDS = 3
+server._bind = bind_loopback
 Plan.run = run
 Loader._prepare = prepare
 for device in (CpuDevice, CudaDevice):

@@ -1,6 +1,7 @@
 import json
 import signal
 import socket
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,27 @@ def test_a_device_lost_while_idle_is_noticed(tmp_path):
     with FaultyServer(tmp_path) as server, server.switch("lost"):
         assert server.wait() == 1
         assert "illegal memory access" in server.log
+
+
+def test_a_runner_that_hangs_fails_waiting_calls_and_exits(tmp_path):
+    (tmp_path / "impatient").touch()
+    with FaultyServer(tmp_path) as server, Stubs(server.address) as stubs:
+        stubs.put("gated", W)
+        with server.switch("gate"):
+            with refused("UNAVAILABLE", "lost its device"):
+                stubs.dense("gated", X)
+            assert server.wait() == 1
+        assert "no batch has finished for 3 seconds" in server.log
+
+
+def test_a_probe_that_resets_its_connection_leaves_the_log_clean(server):
+    for port in (server.port, server.metrics_port):
+        with socket.create_connection(("127.0.0.1", port)) as probe:
+            probe.sendall(b"GET /met")
+            assert server.metric("fuseline_ready")
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    assert server.metric("fuseline_ready")
+    assert "Traceback" not in server.log
 
 
 def only_error(process):

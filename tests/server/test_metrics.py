@@ -8,6 +8,7 @@ W = integers(5, 8)
 
 def test_calls_and_refusals_are_counted_by_method_layer_and_code(server, stubs):
     name = stubs.new_layer(W)
+    assert f'fuseline_batch_rows_count{{layer="{name}"}}' not in server.metrics_text()
     stubs.dense(name, integers(3, 8))
     stubs.dense(name, integers(8))
     stubs.matvec(name, integers(8))

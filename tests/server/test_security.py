@@ -12,6 +12,7 @@ from fuseline_server.settings import Settings
 from fuseline_server.transports.access import Access
 from fuseline_server.transports.tls import server_credentials
 from tests.harness import Server
+from tests.server.faults import FaultyServer
 from tests.server.stubs import Stubs, integers, refused
 
 W, X = integers(4, 8), integers(8)
@@ -27,7 +28,9 @@ def keys(tmp_path_factory):
             f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"
         )
         subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    (folder / "readers").write_bytes(f"\ufeff{READER}\r\n\r\n{OLD_READER} \r\n".encode())
+    (folder / "readers").write_bytes(
+        f"\ufeff{READER}\r\n\r\n{OLD_READER} \r\n# until May\r\n#retired\r\n".encode()
+    )
     (folder / "admins").write_text(ADMIN + "\n")
     return folder
 
@@ -49,7 +52,7 @@ def guarded(keys):
         yield server
 
 
-@pytest.mark.parametrize("token", [None, "wrong", READER[:-1], READER + "x"])
+@pytest.mark.parametrize("token", [None, "wrong", READER[:-1], READER + "x", "#retired"])
 def test_without_the_token_only_health_answers(guarded, keys, token):
     before = guarded.metric("fuseline_requests_total", code="UNAUTHENTICATED")
     with Stubs(guarded.address, token, tls(keys, "client")) as stubs:
@@ -107,6 +110,15 @@ def test_with_a_token_file_alone_writes_are_refused(start_server, keys):
         assert not stubs.info().writable
         with refused("PERMISSION_DENIED", "--admin-token-file"):
             stubs.put("fc", W)
+
+
+def test_a_server_beyond_loopback_refuses_writes_and_says_how_to_allow_them(tmp_path):
+    flags = ("--host", "0.0.0.0", "--metrics-host", "127.0.0.1")
+    with FaultyServer(tmp_path, *flags) as server, Stubs(server.address) as stubs:
+        assert stubs.layers() == {}
+        for write in (lambda: stubs.put("fc", W), lambda: stubs.delete("fc")):
+            with refused("PERMISSION_DENIED", "--admin-token-file", "--allow-remote-writes"):
+                write()
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "localhost.example"])

@@ -63,6 +63,14 @@ def test_numbers_are_answered_with_numbers(stubs, fc):
     assert list(response.output.values) == expected(np.arange(8)).tolist()
 
 
+def test_numbers_have_a_limit(stubs, fc):
+    tensor = pb.Tensor(values=[0.0] * (1 << 16))
+    request = pb.DenseLayerRequest(layer=fc, input=tensor).SerializeToString()
+    # Protobuf merges messages that follow one another.
+    with refused("RESOURCE_EXHAUSTED", "at most 4194304 values", "data"):
+        stubs.channel.unary_unary("/fuseline.v1.Fuseline/DenseLayer")(request * 65)
+
+
 def test_a_reply_gives_its_versions_and_times(stubs, fc):
     response = stubs.rpc.DenseLayer(dense_request(fc, integers(2, 8)))
     assert list(response.versions) == [stubs.layers()[fc].version]

@@ -19,6 +19,9 @@ from fuseline_server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+# Far beyond any batch, even on the CPU.
+_STUCK_SECONDS = 120
+
 _STARTING = "the server is starting"
 _DRAINING = "the server is shutting down"
 _LOST = "the server has lost its device and is shutting down"
@@ -36,6 +39,7 @@ class Engine:
         self._metrics = metrics
         self._refusal: str | None = _STARTING
         self._buffers = Buffers(device)
+        self._watchdog: asyncio.Task[None] | None = None
 
         def on_completion(completion: Completion) -> None:
             self._loop.call_soon_threadsafe(self._deliver, completion)
@@ -56,6 +60,7 @@ class Engine:
 
     def start(self) -> None:
         self._runner.start()
+        self._watchdog = asyncio.create_task(self._watch_runner())
         if self._refusal is _STARTING:
             self._refusal = None
 
@@ -98,6 +103,17 @@ class Engine:
 
     def stop(self) -> None:
         self._runner.stop()
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+
+    async def _watch_runner(self) -> None:
+        """A hung GPU raises no error. Seconds are counted, not read, so that a paused process is spared."""
+        seen, still = -1, 0
+        while still < _STUCK_SECONDS:
+            await asyncio.sleep(1)
+            progress = self._runner.progress
+            seen, still = progress, still + 1 if progress == seen else 0
+        self._give_up(TimeoutError(f"no batch has finished for {_STUCK_SECONDS} seconds"))
 
     def _deliver(self, completion: Completion) -> None:
         if self.lost.is_set():
@@ -127,6 +143,6 @@ class Engine:
         logger.critical("the device can no longer be used", exc_info=cause)
         self._refusal = _LOST
         self.lost.set()
-        self._runner.stop()
+        self.stop()
         for job in list(self.admission.jobs):
             self._answer(job, Unavailable(_LOST))

@@ -40,6 +40,8 @@ class Runner:
         on_completion: Callable[[Completion], object],
         on_death: Callable[[BaseException], object],
     ) -> None:
+        self.progress = 0
+        """Grows at least once a second, unless the thread or the device is stuck."""
         self._device = device
         self._buffers = buffers
         self._on_completion = on_completion
@@ -77,6 +79,7 @@ class Runner:
         if len(self._in_flight) < _MAX_IN_FLIGHT and (lane := self._batcher.next_to_launch()):
             self._advance(lane, launch=True)
         elif not self._in_flight:
+            self.progress += 1
             if not self._receive(_IDLE_SECONDS):
                 # A GPU can be lost while nothing runs on it.
                 self._device.synchronize()
@@ -131,6 +134,7 @@ class Runner:
     def _retire(self) -> None:
         lane, batch = self._in_flight.popleft()
         timing = batch.finish()
+        self.progress += 1
         lane.running -= 1
         self._batcher.tidy(lane)
         self._on_completion(Completion(_finished_jobs(batch), batch.host_outputs, timing))
@@ -148,6 +152,7 @@ class Runner:
         while self._in_flight:
             self._retire()
         batch.discard()
+        self.progress += 1
         lane.open = None
         self._buffers.device.shrink(0)
         self._buffers.host.shrink(0)

@@ -35,6 +35,9 @@ class Histogram:
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
 
+    def __bool__(self) -> bool:
+        return any(self._counts)
+
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
@@ -71,6 +74,8 @@ class LayerCollector(Collector):
         layers = self.layers.copy()
         yield from _calls(layers)
         del layers[NO_LAYER]
+        # A checkpoint may bring thousands of idle layers, whose empty buckets would be most of a scrape.
+        used = {layer: series for layer, series in layers.items() if series.batch_rows}
         for name, field, text in (
             (
                 "queue_duration_seconds",
@@ -86,7 +91,7 @@ class LayerCollector(Collector):
             ("batch_rows", "batch_rows", "Rows in a batch."),
         ):
             family = HistogramMetricFamily(f"fuseline_{name}", text, labels=["layer"])
-            for layer, series in layers.items():
+            for layer, series in used.items():
                 getattr(series, field).add_to(family, [layer])
             yield family
 

@@ -13,6 +13,7 @@ from fuseline_server.errors import InvalidRequest
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.intake import Intake
 from fuseline_server.transports.rpc import Rpc, handler
+from fuseline_server.transports.tensors import MAX_VALUES, decode
 
 _RequestMessage: TypeAlias = pb.MatVecRequest | pb.DenseLayerRequest | pb.TopKRequest
 
@@ -21,8 +22,6 @@ _MESSAGES: dict[Operation, tuple[type[_RequestMessage], Callable[..., Message], 
     Operation.DENSE: (pb.DenseLayerRequest, pb.DenseLayerResponse, ("output",)),
     Operation.TOP_K: (pb.TopKRequest, pb.TopKResponse, ("values", "indices")),
 }
-# Numbers become Python objects on the event loop, at some 40 bytes and 50 ns each.
-_MAX_VALUES_BYTES = 16 << 20
 
 
 class UnaryTransport:
@@ -43,7 +42,7 @@ class UnaryTransport:
         del message
         if as_values:
             # As numbers, 16-bit outputs double in size.
-            request.max_output_bytes = min(_MAX_VALUES_BYTES, self._backend.settings.max_message_bytes // 3)
+            request.max_output_bytes = min(4 * MAX_VALUES, self._backend.settings.max_message_bytes // 3)
 
         def reply(result: Result) -> Message:
             tensors = [codec.encode(output, as_values=as_values) for output in result.outputs]
@@ -61,7 +60,7 @@ def _request(operation: Operation, message: _RequestMessage) -> Request:
     if not message.HasField("input"):
         raise InvalidRequest("expected an input tensor, got none")
     then = () if isinstance(message, pb.MatVecRequest) else message.then
-    request = Request(operation, (message.layer, *then), codec.decode(message.input))
+    request = Request(operation, (message.layer, *then), decode(message.input))
     request.versions = tuple(message.versions)
     if isinstance(message, pb.TopKRequest):
         request.k = message.k

@@ -16,6 +16,7 @@ from fuseline_server.errors import DeadlineExceeded, InvalidRequest
 from fuseline_server.layers import LayerSpec, check_name, quote
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.rpc import Rpc
+from fuseline_server.transports.tensors import decode
 
 _UPLOADS_AT_ONCE = 8
 _SILENCE_SECONDS = 60.0
@@ -62,7 +63,7 @@ async def _next(rpc: Rpc) -> pb.PutLayerRequest | None:
 
 async def _fill(spool: Spool, weight: pb.Tensor, rpc: Rpc) -> None:
     expected, received = math.prod(spool.shape) * spool.dtype.itemsize, 0
-    data = codec.decode(weight).tobytes() if codec.uses_values(weight) else weight.data
+    data = decode(weight).tobytes() if codec.uses_values(weight) else weight.data
     while (received := received + len(data)) <= expected:
         if data:
             await asyncio.to_thread(spool.append, data)
@@ -79,7 +80,7 @@ async def _fill(spool: Spool, weight: pb.Tensor, rpc: Rpc) -> None:
 
 def _weight_layout(weight: pb.Tensor) -> tuple[tuple[int, int], torch.dtype]:
     if codec.uses_values(weight):
-        array = codec.decode(weight)
+        array = decode(weight)
         shape, dtype = array.shape, array.dtype
     else:
         shape, dtype = codec.checked_shape(weight.shape), codec.numpy_dtype(weight.dtype)
@@ -114,7 +115,7 @@ def _spec(header: pb.LayerHeader, spool: Spool) -> LayerSpec:
 
 def _vector(role: str, tensor: pb.Tensor, size: int, *other_shapes: tuple[int, ...]) -> torch.Tensor:
     try:
-        array = codec.decode(tensor)
+        array = decode(tensor)
     except codec.CodecError as error:
         raise InvalidRequest(f"{role}: {error}") from None
     if array.dtype not in TORCH_DTYPES:
