@@ -65,7 +65,7 @@ class RemoteLinear(torch.nn.Module):
         call: Any = _RemoteCall.apply
         if torch.compiler.is_compiling():
             # Not as a decorator, which would load the compiler into every program that imports this.
-            call = torch.compiler.disable(call)  # type: ignore[no-untyped-call]
+            call = torch.compiler.disable(call)
         y: torch.Tensor = call(x, self)
         return y
 

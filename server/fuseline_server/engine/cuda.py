@@ -114,7 +114,7 @@ class CudaDevice:
         torch.cuda.empty_cache()
 
     def _new_stream(self, priority: int = 0) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.torch_device, priority=priority)  # type: ignore[no-untyped-call]
+        return torch.cuda.Stream(self.torch_device, priority=priority)
 
     def _bind(self, stream: torch.cuda.Stream) -> None:
         self._driver.enter()
