@@ -126,6 +126,7 @@ def test_put_reads_checkpoints_as_the_server_does(fuseline, name):
         ("dense {} words.npy", 2, "real numbers"),
         ("dense x.npy {}", 2, "expected the input as a .npy file"),
         ("dense {} x.npy -o absent/y.npy", 2, "cannot write"),
+        ("dense {} x.npy -o /dev/full", 1, "cannot write /dev/full: No space"),
         ("top-k {} x.npy -k 7", 2, "INVALID_ARGUMENT"),
         ("top-k {} x.npy -k 1 -o a.npy --indices ./a.npy", 2, "the same file"),
         ("put {} w.npy --replace --epilogue rleu(y)", 2, "did you mean 'relu'"),
@@ -147,6 +148,18 @@ def test_a_failure_is_one_line_and_an_exit_code(fuseline, name, layer, arguments
     assert (result.code, result.out, result.err.count("\n")) == (code, "", 1)
     assert message in result.err
     assert layer in fuseline("layers", "--json").json
+
+
+def test_options_may_stand_between_the_arguments(fuseline, name, layer):
+    np.save("square.npy", W[:4])
+    assert fuseline("put", name, "--replace", "square.npy").code == 0
+    result = fuseline("dense", name, "--json", name, "--dtype", "float32", "x.npy").json
+    assert_close(result["data"], X.astype(np.float64) @ W[:4].T @ W[:4].T)
+
+
+def test_no_verb_shows_the_verbs(fuseline):
+    result = fuseline()
+    assert (result.code, "upload layers from a weight file" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize("verb", ["layers", "put", "delete", "matvec", "dense", "top-k", "health", "bench"])

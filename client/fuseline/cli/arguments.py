@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fuseline import __version__
-from fuseline.cli.exits import EXIT_HELP
+from fuseline.cli.exits import EXIT_HELP, Exit
 
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -24,38 +24,44 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"fuseline {__version__}")
-    _add_common(parser, with_defaults=True)
-    verbs = parser.add_subparsers(title="verbs", metavar="VERB", dest="verb", required=True)
+    _add_common(parser)
+    # A subparser refuses an option between two positionals, as in `put fc --replace w.npy`. So these
+    # only name the verbs, and each verb's arguments go to a parser of its own.
+    names = parser.add_subparsers(title="verbs", metavar="VERB", dest="verb")
+    verbs: dict[str, argparse.ArgumentParser] = {}
 
     def add_verb(
         name: str, handler: str, summary: str, *examples: str, more: str = ""
     ) -> argparse.ArgumentParser:
-        verb = verbs.add_parser(
-            name,
-            help=summary,
+        names.add_parser(name, help=summary, add_help=False)
+        verb = verbs[name] = argparse.ArgumentParser(
+            prog=f"fuseline {name}",
             description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}. {more}", 100),
             epilog="\n  ".join(["examples:", *(f"fuseline {name} {example}" for example in examples)]),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         verb.set_defaults(handler=handler)
-        _add_common(verb, with_defaults=False)
+        _add_common(verb)
         return verb
 
     _add_management(add_verb)
     _add_calls(add_verb)
     _add_health(add_verb)
     _add_bench(add_verb)
-    return parser.parse_args(argv)
+    options, rest = parser.parse_known_args(argv)
+    if options.verb is None:
+        parser.exit(Exit.BAD_INPUT, parser.format_help())
+    return verbs[options.verb].parse_intermixed_args(rest, options)
 
 
-def _add_common(parser: argparse.ArgumentParser, *, with_defaults: bool) -> None:
-    """These may come before or after the verb, so a verb's copy of them must set nothing by default."""
+def _add_common(parser: argparse.ArgumentParser) -> None:
+    """These may come before or after the verb."""
     group = parser.add_argument_group("common options")
 
     def add(flag: str, text: str, variable: str = "", default: object = None, **more: Any) -> None:
         value = os.environ.get(variable) or default
         text += f" [${variable}]" if variable else ""
-        group.add_argument(flag, help=text, default=value if with_defaults else argparse.SUPPRESS, **more)
+        group.add_argument(flag, help=text, default=value, **more)
 
     add("--server", "default: localhost:50051", "FUSELINE_SERVER", "localhost:50051", metavar="HOST:PORT")
     add("--json", "print JSON instead of text", default=False, action="store_true")

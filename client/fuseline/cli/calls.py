@@ -78,9 +78,12 @@ def _check_outputs(*paths: Path | None) -> None:
 
 
 def _save(array: Array, path: Path) -> None:
-    # Given a path, NumPy would add its own suffix.
-    with path.open("wb") as stream:
-        np.save(stream, array)
+    try:
+        # Given a path, NumPy would add its own suffix.
+        with path.open("wb") as stream:
+            np.save(stream, array)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _as_text(array: Array, path: Path | None) -> str:
