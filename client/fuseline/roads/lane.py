@@ -15,6 +15,8 @@ from fuseline.roads.link import Link
 _MOST_REPLICAS = 8
 _FIRST_PROBE_SECONDS = 0.005
 _LAST_PROBE_SECONDS = 5.0
+# Go's reverse proxy, and so Traefik, reports a dead replica only when the client next writes on the stream.
+_NUDGE_SECONDS = 0.5
 
 # What gRPC and proxies report when a connection breaks or a stream is reset.
 _BROKEN = {
@@ -69,7 +71,7 @@ class Lane:
         try:
             with GATE.visit() as visit:
                 method: Any = self.channel.get().stream_stream(SERVICE + "Stream")
-                stream = method(link.messages(), metadata=self._endpoint.metadata)
+                stream = method(link.messages(_NUDGE_SECONDS), metadata=self._endpoint.metadata)
                 visit.finish = link.retire
                 for data in stream:
                     link.receive(data)

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 import grpc
@@ -91,14 +91,26 @@ class Link:
         self._outbox.put(None)
         self._opened.set()
 
-    def messages(self) -> Iterator[bytes]:
-        """What to send. Whatever piles up while one message is being written goes in the next."""
-        self._opened.wait()
+    def messages(self, nudge_seconds: float | None = None) -> Iterator[bytes]:
+        """What to send. Whatever piles up while one message is being written goes in the next.
+
+        While it waits for the server, an empty message goes after each `nudge_seconds` of silence.
+        """
+        while not self._opened.wait(nudge_seconds):
+            yield b""
         if self.greeting is None:
             return
         limit = self.greeting.max_message_bytes
         message, payload, size = pb.StreamRequest(), list[memoryview](), 0
-        while (entry := self._outbox.get()) is not None:
+        while True:
+            try:
+                entry = self._outbox.get(timeout=nudge_seconds)
+            except Empty:
+                if self._unanswered:
+                    yield b""
+                continue
+            if entry is None:
+                return
             item = self._unanswered.get(entry) if isinstance(entry, int) else None
             added = 32 if item is None else item.size()
             if size and size + added > min(limit, _FULL_MESSAGE_BYTES):
