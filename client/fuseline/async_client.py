@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 import grpc
 
 from fuseline.codec import Array
-from fuseline.errors import FuselineError
 from fuseline.operands import Layers, Operands, Version
 from fuseline.records import LayerInfo, ServerInfo
 from fuseline.roads.endpoint import time_left
@@ -92,19 +91,12 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> LayerInfo:
         """As `Client.put_layer`. `weight` is sliced, and `progress` called, on another thread."""
-        abandoned = threading.Event()
-
-        def sent(count: int) -> None:
-            if abandoned.is_set():
-                raise FuselineError("the upload was cancelled", grpc.StatusCode.CANCELLED)
-            if progress is not None:
-                progress(count)
-
+        wanted: Future[None] = Future()
         upload = Upload(name, weight, bias, epilogue, vectors, precision, replace)
         try:
-            return await asyncio.to_thread(self._session.put_layer, upload, sent, timeout)
+            return await asyncio.to_thread(self._session.put_layer, upload, progress, timeout, wanted)
         finally:
-            abandoned.set()
+            wanted.cancel()
 
     async def delete_layer(self, name: str, *, timeout: float | None = None) -> None:
         await asyncio.to_thread(self._session.delete_layer, name, timeout)

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -47,12 +48,16 @@ class Control:
         request = pb.DeleteLayerRequest(name=name)
         self._unary(SERVICE + "DeleteLayer", request, pb.DeleteLayerResponse, deadline, patience=0.0)
 
-    def put_layer(self, requests: Iterator[pb.PutLayerRequest], deadline: float) -> pb.Layer:
-        """Upload. `requests` is run on this thread, and an exception from it cancels the upload."""
+    def put_layer(
+        self, requests: Iterator[pb.PutLayerRequest], deadline: float, wanted: Future[None]
+    ) -> pb.Layer:
+        """Upload. `requests` is run on this thread. An exception from it, or the end of `wanted`, cancels."""
         with GATE.visit():
-            return self._upload(requests, deadline)
+            return self._upload(requests, deadline, wanted)
 
-    def _upload(self, requests: Iterator[pb.PutLayerRequest], deadline: float) -> pb.Layer:
+    def _upload(
+        self, requests: Iterator[pb.PutLayerRequest], deadline: float, wanted: Future[None]
+    ) -> pb.Layer:
         queued: SimpleQueue[bytes | None] = SimpleQueue()
         room = threading.Semaphore(_UPLOAD_MESSAGES_AHEAD)
 
@@ -68,6 +73,7 @@ class Control:
             raise closed_error() from None
         try:
             upload.add_done_callback(lambda _: room.release())
+            wanted.add_done_callback(lambda _: upload.cancel())
             for request in requests:
                 room.acquire()
                 if upload.done():

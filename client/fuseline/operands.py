@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ Version = str | Sequence[str | None] | None
 
 _MAX_NAME_LENGTH = 1024
 _MAX_CHAIN_LENGTH = 256
+_WRONG_WIDTH = re.compile(r"(?<=expects an input of shape )\(\D*(\d+).*")
 
 
 class Operands:
@@ -70,6 +72,12 @@ class Operands:
         expected = (*self._before, columns, *self._after)
         if self._out is not None and tuple(self._out.shape) != expected:
             raise InvalidArgumentError(f"expected out to have shape {expected}, got {tuple(self._out.shape)}")
+
+    def reworded(self, refusal: str) -> str:
+        """The server sees runs of rows, and so names a shape that the caller never gave."""
+        expected = r"(\1,) or (\1, 1)" if self.method == pb.METHOD_MAT_VEC else r"(..., \1)"
+        shape = (*self._before, self.input.shape[1], *self._after)
+        return _WRONG_WIDTH.sub(f"{expected}, got {shape}", refusal)
 
     def allocate(self, columns: int, pool: ResultPool) -> tuple[Array, ...]:
         """The matrices that replies are written to, in the protocol's order."""

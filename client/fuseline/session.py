@@ -8,6 +8,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
@@ -77,11 +78,16 @@ class Session:
         call.settle()
 
     def put_layer(
-        self, upload: Upload, progress: Callable[[int], object] | None, timeout: float | None
+        self,
+        upload: Upload,
+        progress: Callable[[int], object] | None,
+        timeout: float | None,
+        wanted: Future[None] | None = None,
     ) -> LayerInfo:
+        """Another thread may cancel `wanted` to abandon the upload."""
         deadline, control = self._deadline(timeout), self._router.control
         limit = control.server_info(deadline).limits.max_message_bytes
-        layer = control.put_layer(upload.requests(limit, progress), deadline)
+        layer = control.put_layer(upload.requests(limit, progress), deadline, wanted or Future())
         self._router.layouts.clear()
         return LayerInfo._from_message(layer)
 

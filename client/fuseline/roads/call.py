@@ -77,7 +77,7 @@ class Call:
         if self._error is None:
             return self.operands.result(self._outputs)
         self.settle()
-        raise error_for(self._error.code, str(self._error))
+        raise error_for(self._error.code, self.operands.reworded(str(self._error)))
 
     def settle(self) -> None:
         """After a failure, let the copies into the caller's `out` that have begun come to their end."""

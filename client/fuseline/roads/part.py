@@ -11,6 +11,7 @@ from fuseline import codec
 from fuseline.codec import Array
 from fuseline.errors import FuselineError, ResourceExhaustedError
 from fuseline.operands import Operands
+from fuseline.roads.endpoint import time_left
 from fuseline.roads.link import Link
 from fuseline.roads.plan import SMALL_BYTES
 from fuseline.roads.regions import Region, Regions
@@ -163,7 +164,7 @@ class SharedPart(Part):
             self._workers.copy([(rows, self.source)], self._submit, help_out=True)
 
     def _block(self, span: pb.Span, size: int) -> Array:
-        block = self._regions.take_block(size)
+        block = self._regions.take_block(size, time_left(self.call.deadline))
         self._blocks.append(block)
         span.region, span.size = block.number, size
         return block.memory[:size]

@@ -10,12 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuseline.codec import Array
-from fuseline.errors import FuselineError, ResourceExhaustedError, UnavailableError, error_for
+from fuseline.errors import (
+    DeadlineExceededError,
+    FuselineError,
+    ResourceExhaustedError,
+    UnavailableError,
+    error_for,
+)
 from fuseline.roads.link import Link
 from fuseline.v1 import fuseline_pb2 as pb
 
 _SMALLEST_BLOCK = 256 << 10
-_ALLOCATION_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +55,13 @@ class Regions:
                     return pb.Span(region=number, offset=address - addresses.start, size=array.nbytes)
         return None
 
-    def take_block(self, size: int) -> Region:
+    def take_block(self, size: int, timeout: float | None) -> Region:
         """A block of at least `size` bytes to stage one chunk in. It may wait for the server."""
         size = max(1 << (size - 1).bit_length(), _SMALLEST_BLOCK)
         try:
             return self._blocks[size].pop()
         except IndexError:
-            return self._allocate(size, _ALLOCATION_SECONDS)
+            return self._allocate(size, timeout)
 
     def give_block(self, block: Region) -> None:
         if not self._link.closed:
@@ -83,10 +88,8 @@ class Regions:
                 mapping = mmap.mmap(descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
             finally:
                 os.close(descriptor)
-        except (
-            IndexError,
-            OSError,
-        ) as error:  # the kernel drops a descriptor that the process has no room for
+        # The kernel drops a descriptor that the process has no room for.
+        except (IndexError, OSError) as error:
             self._release(number)
             raise ResourceExhaustedError("this process is out of file descriptors or memory") from error
         memory = np.frombuffer(mapping, np.uint8)
@@ -108,8 +111,10 @@ class _Allocation:
         self._outcome: Region | FuselineError
 
     def wait(self, link: Link, timeout: float | None) -> Region:
-        if not (link.submit(self) and self._settled.wait(timeout)):
-            raise UnavailableError("the server did not answer a request for shared memory")
+        if not link.submit(self):
+            raise UnavailableError("the shared-memory connection has closed")
+        if not self._settled.wait(timeout):
+            raise DeadlineExceededError("the timeout passed before the server granted shared memory")
         if isinstance(self._outcome, FuselineError):
             raise error_for(self._outcome.code, str(self._outcome))
         return self._outcome

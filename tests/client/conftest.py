@@ -1,0 +1,41 @@
+import contextlib
+
+import pytest
+
+from fuseline import Client
+from tests.client.kit import KINDS, ROADS, put_fc, unique_name
+from tests.server.faults import FaultyServer
+
+
+@pytest.fixture(params=ROADS)
+def road(request):
+    return request.param
+
+
+@pytest.fixture(params=KINDS)
+def connect(request):
+    """Makes clients of each kind in turn, and closes them after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(KINDS[request.param](*arguments, **options))
+
+
+@pytest.fixture
+def client(server, connect, road):
+    return connect(server.address, transport=road)
+
+
+@pytest.fixture(scope="session")
+def layer(server):
+    """The name, on the shared server, of the layer whose answers `kit.fc` gives."""
+    with Client(server.address) as client:
+        return put_fc(client, unique_name()).name
+
+
+@pytest.fixture(scope="session")
+def gated(tmp_path_factory):
+    """A server whose layer `gated` holds the device while the switch "gate" is on. It also serves `fc`."""
+    with FaultyServer(tmp_path_factory.mktemp("faults")) as server:
+        with Client(server.address, transport="grpc") as client:
+            put_fc(client)
+            put_fc(client, "gated")
+        yield server
