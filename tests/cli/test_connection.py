@@ -43,7 +43,7 @@ def test_tokens_and_mutual_tls(fuseline, start_server, monkeypatch):
         names = "subjectAltName=IP:127.0.0.1,DNS:fuseline.test"
         subprocess.run([*request.split(), "-addext", names], check=True, capture_output=True)
     Path("reader").write_text("read-secret\n")
-    Path("admin").write_bytes("admin-secret\r\n".encode("utf-8-sig"))
+    Path("admin").write_bytes("# Until June\r\n\r\nadmin-secret\r\n".encode("utf-8-sig"))
     server = start_server(
         *("--tls-cert", "server.pem", "--tls-key", "server.key", "--tls-client-ca", "client.pem"),
         *("--token-file", "reader", "--admin-token-file", "admin", "--drain-delay", 60),

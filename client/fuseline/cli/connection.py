@@ -36,10 +36,11 @@ def _token(options: Namespace) -> str | None:
     """There is no `--token`: every user of a host can read a command line."""
     if options.token_file is None:
         return os.environ.get("FUSELINE_TOKEN", "").strip() or None
-    words = _read(options.token_file, "--token-file").decode("utf-8-sig", "replace").split()
-    if not words:
-        raise UsageError(f"--token-file {options.token_file} is empty")
-    return words[0]
+    text = _read(options.token_file, "--token-file").decode("utf-8-sig", "replace")
+    for line in map(str.strip, text.splitlines()):
+        if line and not line.startswith("#"):
+            return line
+    raise UsageError(f"--token-file {options.token_file} holds no token")
 
 
 def _pem(path: Path | None, flag: str) -> bytes | None:
