@@ -15,7 +15,8 @@ COPY docker/pins/runtime.txt /opt/fuseline/runtime.txt
 # Behind a proxy with its own certificate authority, pass its bundle: --secret id=ca,src=FILE
 RUN --mount=type=secret,id=ca \
     PIP_CERT=$(find /run/secrets/ca -size +0 2>/dev/null) \
-    pip install --no-cache-dir --no-deps --only-binary :all: -r /opt/fuseline/runtime.txt
+    pip install --no-cache-dir --no-deps --only-binary :all: -r /opt/fuseline/runtime.txt \
+    && rm -f /opt/fuseline/lib/python3*/site-packages/torch/bin/ptxas
 
 
 FROM packages AS build

@@ -42,3 +42,9 @@ def autoscaler_query(matchers):
 def metrics_in(*queries):
     """The server's metrics that these queries read."""
     return {name for query in queries for name in re.findall(r"\b(?:fuseline|process)_\w+", query)}
+
+
+def image_environment():
+    """The server's variables that the Dockerfile sets."""
+    runtime = (DOCKER / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    return dict(re.findall(r"(FUSELINE_\w+)=(\S+)", runtime))
