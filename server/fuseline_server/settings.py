@@ -68,10 +68,17 @@ def parse_settings(arguments: Sequence[str] | None, environment: Mapping[str, st
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="store_true", help="print the release, and exit")
     actions = _add_flags(parser)
     values = {
         key: value for key, value in vars(parser.parse_intermixed_args(arguments)).items() if value != []
     }
+    if "version" in values:
+        # Imported late: gRPC comes with it, and reads variables that the server has yet to set.
+        from fuseline import __version__
+
+        print(f"fuseline-server {__version__}")
+        parser.exit()
     for action in actions:
         variable = f"FUSELINE_{action.dest.upper()}"
         if action.dest not in values and environment.get(variable):

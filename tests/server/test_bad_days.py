@@ -77,6 +77,19 @@ def test_callers_who_never_send_their_request_hold_nobody_up(server, stubs):
     wait_until(lambda: counted(server, "CANCELLED") == before + 20)
 
 
+def test_callers_who_leave_as_their_reply_is_sent_log_no_error(server, stubs):
+    name, x, logged = layer(stubs, "plain"), integers(16, 256), len(server.log)
+    for _ in range(60):
+        calls = [stubs.start_dense(name, x, timeout=ms / 1000) for ms in range(1, 40)]
+        for call in calls[::2]:
+            call.cancel()
+        for call in calls:
+            call.code()
+    wait_until(lambda: stubs.start_dense(name, x).code().name == "OK")
+    server.wait_for_queue(0)
+    assert " ERROR " not in server.log[logged:]
+
+
 def test_a_batch_that_does_not_fit_is_run_in_smaller_ones(server, stubs):
     gated, name = layer(stubs, "gated"), layer(stubs, "tight")
     inputs = [integers(rows, 256, seed=seed) for seed, rows in enumerate((1, 2, 9, 1, 70, 3))]

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from fuseline import __version__
 from fuseline_server.settings import Settings, parse_settings
 from tests.harness import ROOT
 
@@ -65,3 +66,9 @@ def test_every_setting_is_in_the_help_and_the_manual(capsys):
     texts = capsys.readouterr().out, (ROOT / "docs/server.md").read_text()
     for field in dataclasses.fields(Settings)[1:]:
         assert all(f"--{field.name.replace('_', '-')}" in text for text in texts), field.name
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit) as caught:
+        parse_settings(["--version"], {})
+    assert (caught.value.code, capsys.readouterr().out) == (0, f"fuseline-server {__version__}\n")

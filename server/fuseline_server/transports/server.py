@@ -1,6 +1,7 @@
 """Puts the transports on their port and socket, and takes them down in order."""
 
 import asyncio
+import logging
 import socket
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -54,6 +55,7 @@ class Server:
     async def start(self) -> int:
         """Listen, with health NOT_SERVING. Returns the port."""
         backend = self._backend
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
         server = grpc.aio.server(interceptors=[self._open_rpcs], options=_options(backend))
         port = _bind(server, backend)
         shared_memory = self._shared_memory = await self._start_shared_memory()
@@ -105,6 +107,11 @@ class Server:
             ) from None
         self._cleanup.push_async_callback(shared_memory.close)
         return shared_memory
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs an error, with a traceback, whenever a caller leaves just as its reply is being sent."""
+    return not record.exc_info or type(record.exc_info[1]).__name__ != "ExecuteBatchError"
 
 
 def _options(backend: Backend) -> list[tuple[str, int]]:
