@@ -8,8 +8,10 @@ A time is the median of CUDA-event timings of whole layer calls, with L2 emptied
 import argparse
 import json
 import os
+import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,11 +20,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from triton.testing import do_bench
+from torch.cuda import Event
 
 from benchmarks.kernel_peers import read_only, tf32x3_linear
 from fuseline_kernels import FusedLinear, kernel_path, matvec
 
+GPU = torch.device("cuda")
 WORKLOADS = {
     "residual": (16384, 4096, "0.5 * y + y", lambda y: 0.5 * y + y),
     "relu_div": (1024, 8192, "relu(y) / 2", lambda y: y.relu() / 2),
@@ -42,6 +45,7 @@ EXPRESSIONS = [
     "gelu(y / 10)",
     "clamp(gelu(tanh(silu(y + shift))), -1, 1)",
 ]
+SUSTAINED_CALLS = 200
 SWEEP_SIZES = (4096, 8192)
 SWEEP_ROWS = [2**power for power in range(15)]
 
@@ -55,18 +59,29 @@ class Result(NamedTuple):
 
 
 def compare(
-    case: str, runners: dict[str, Callable[[], Tensor | None]], reference: Tensor | None, budget_ms: int = 40
+    case: str, runners: dict[str, Callable[[], Tensor | None]], reference: Tensor | None, rounds: int = 30
 ) -> Iterator[Result]:
-    """Runners take turns, three times over, so that none of them alone meets a warm and throttled GPU."""
     errors = {name: relative_error(run(), reference) for name, run in runners.items()}
-    times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(3):
-        for name, run in runners.items():
-            times[name] += do_bench(run, warmup=budget_ms // 4, rep=budget_ms, return_mode="all")
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
-    first = next(iter(medians.values()))
+    medians = time_in_turns(runners, rounds)
     for name, ms in medians.items():
-        yield Result(case, name, ms, errors[name], first / ms)
+        yield Result(case, name, ms, errors[name], next(iter(medians.values())) / ms)
+
+
+def time_in_turns(runners: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median milliseconds. The order is shuffled each round, so that all runners meet the same clocks."""
+    evictor = torch.empty(2**27, device=GPU)
+    order = [name for _ in range(rounds) for name in random.sample(list(runners), len(runners))]
+    events = [(Event(enable_timing=True), Event(enable_timing=True)) for _ in order]
+    for name, (start, end) in zip(order, events, strict=True):
+        evictor.zero_()
+        start.record()
+        runners[name]()
+        end.record()
+    torch.cuda.synchronize()
+    times = defaultdict(list)
+    for name, (start, end) in zip(order, events, strict=True):
+        times[name].append(start.elapsed_time(end))
+    return {name: statistics.median(times[name]) for name in runners}
 
 
 def relative_error(result: Tensor | None, reference: Tensor | None) -> float | None:
@@ -94,7 +109,7 @@ def dense() -> Iterator[Result]:
 def dense_workload(
     case: str, rows: int, size: int, epilogue: str, tail: Callable[[Tensor], Tensor]
 ) -> Iterator[Result]:
-    linear, x = nn.Linear(size, size), torch.rand(rows, size)
+    linear, x = nn.Linear(size, size, device=GPU), torch.rand(rows, size, device=GPU)
 
     def eager(x: Tensor) -> Tensor:
         return tail(linear(x))
@@ -112,31 +127,43 @@ def dense_workload(
         "eager TF32": partial(with_tf32, partial(eager, x)),
         "fuseline, fast": partial(FusedLinear.from_linear(linear, epilogue, precision="fast"), x),
     }
-    yield from compare(case, runners, tail(in_float64(x, linear.weight) + linear.bias))
+    reference = tail(in_float64(x, linear.weight) + linear.bias)
+    yield from compare(case, runners, reference)
+
+    # Called without a pause, the tensor cores reach the card's power limit, and its clock falls.
+    alone = {name: runners[name] for name in ("eager float32", "fuseline")}
+    times = {name: time_in_turns({name: run}, SUSTAINED_CALLS)[name] for name, run in alone.items()}
+    for name, ms in times.items():
+        error = relative_error(alone[name](), reference)
+        yield Result(f"{case}, sustained", name, ms, error, times["eager float32"] / ms)
 
 
 def epilogues() -> Iterator[Result]:
     rows, size, *_ = WORKLOADS["relu_div"]
-    linear, x, vectors = nn.Linear(size, size), torch.rand(rows, size), {"shift": torch.randn(size)}
+    linear, x, vectors = (
+        nn.Linear(size, size, device=GPU),
+        torch.rand(rows, size, device=GPU),
+        {"shift": torch.randn(size)},
+    )
     runners = {text: partial(FusedLinear.from_linear(linear, text, vectors), x) for text in EXPRESSIONS}
-    yield from compare("epilogue", runners, None, 20)
+    yield from compare("epilogue", runners, None)
 
 
 def sweep() -> Iterator[Result]:
     _, _, epilogue, tail = WORKLOADS["residual"]
     for size in SWEEP_SIZES:
-        linear = nn.Linear(size, size)
+        linear = nn.Linear(size, size, device=GPU)
         layer, eager = FusedLinear.from_linear(linear, epilogue), lambda x, linear=linear: tail(linear(x))
         for rows in SWEEP_ROWS:
-            x = torch.rand(rows, size)
+            x = torch.rand(rows, size, device=GPU)
             runners = {"eager float32": partial(eager, x), "fuseline": partial(layer, x)}
             yield from compare(
-                f"{rows} x {size}", runners, tail(in_float64(x, linear.weight) + linear.bias), 8
+                f"{rows} x {size}", runners, tail(in_float64(x, linear.weight) + linear.bias), 11
             )
 
 
 def matvecs() -> Iterator[Result]:
-    weight, vectors = torch.rand(2048, 2**20), torch.rand(32, 2**20)
+    weight, vectors = torch.rand(2048, 2**20, device=GPU), torch.rand(32, 2**20, device=GPU)
     v = vectors[0]
     torch.cuda.synchronize()
     before, started = torch.cuda.memory_allocated(), time.perf_counter()
@@ -165,7 +192,7 @@ def matvecs() -> Iterator[Result]:
 
 
 def top_k() -> Iterator[Result]:
-    table, queries = torch.randn(1_000_000, 768), torch.randn(32, 768)
+    table, queries = torch.randn(1_000_000, 768, device=GPU), torch.randn(32, 768, device=GPU)
     layer = FusedLinear(table)
     runners = {
         "torch matmul and topk": lambda: (queries @ table.T).topk(10).values,
@@ -205,7 +232,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--plot", type=Path, help="draw the sweep's speed-up by rows")
     arguments = parser.parse_args()
-    torch.set_default_device("cuda")
+    random.seed(0)
     torch.manual_seed(0)
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, {kernel_path('cuda')} kernels")

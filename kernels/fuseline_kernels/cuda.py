@@ -1,6 +1,5 @@
 """Layers on a GPU, on the project's own kernels."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +24,7 @@ class CudaLayer:
         self._shape = Shape(weights.out_features, weights.in_features, Scheme.FAST if fast else high)
         self._hopper = native.kernel_path(device) == "hopper"
         self._packed = pack(weights, self._shape, device)
-        self._program = torch.tensor(np.frombuffer(encode(epilogue.program), np.int64), device=device)
+        self._program = encode(epilogue.program)
         self.bias, self.vectors = bias, vectors
         self.weight_bytes = sum(tensor.nbytes for tensor in self._packed)
         self.shape, self.dtype = (weights.out_features, weights.in_features), weights.dtype
@@ -37,12 +36,12 @@ class CudaLayer:
         return unpack(self._packed, self._shape, start, stop).clamp_(-limit, limit).to(self.dtype)
 
     def run(self, x: Tensor, out: Tensor, few_rows: bool, fused: bool) -> None:
-        bias, program = (self.bias, self._program) if fused else (None, None)
+        bias, program = (self.bias, self._program) if fused else (None, ())
         # Dispatching through the operator costs more than a small launch, so only the compiler does.
         if torch.compiler.is_compiling():
             shape = list(self._shape)
             _linear_operator(
-                x, out, list(self._packed), bias, self.vectors, program, shape, few_rows, self._hopper
+                x, out, list(self._packed), bias, self.vectors, list(program), shape, few_rows, self._hopper
             )
         else:
             _linear(x, out, self._packed, bias, self.vectors, program, self._shape, few_rows, self._hopper)
@@ -54,12 +53,12 @@ def _linear(
     packed: Packed,
     bias: Tensor | None,
     vectors: Tensor,
-    program: Tensor | None,
+    program: tuple[int, ...],
     shape: Shape,
     few_rows: bool,
     hopper: bool,
 ) -> None:
-    gpu = native.gpu(x.device.index)
+    gpu = native.gpu(x.get_device())
     rows = x.shape[0]
     plan = plan_launch(shape, rows, few_rows, hopper, gpu.processors)
     if rows > _MAX_LAUNCH_ROWS or (
@@ -70,14 +69,14 @@ def _linear(
             _linear(x[part], out[part], packed, bias, vectors, program, shape, few_rows, hopper)
         return
     x = native.with_contiguous_rows(x)
-    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=x.device)
+    workspace = x.new_empty(plan.workspace_bytes, dtype=torch.uint8)
     base = workspace.data_ptr()
     call = native.Call(
         native.matrix(x),
         native.matrix(out),
         base,
+        base + plan.scales_offset,
         base + plan.exponents_offset,
-        base + plan.maxima_offset,
         base + plan.partials_offset,
         rows,
         plan.padded_rows,
@@ -95,13 +94,13 @@ def _linear_operator(
     packed: list[Tensor],
     bias: Tensor | None,
     vectors: Tensor,
-    program: Tensor | None,
+    program: list[int],
     shape: list[int],
     few_rows: bool,
     hopper: bool,
 ) -> None:
     layer_shape = Shape(shape[0], shape[1], Scheme(shape[2]))
-    _linear(x, out, Packed(*packed), bias, vectors, program, layer_shape, few_rows, hopper)
+    _linear(x, out, Packed(*packed), bias, vectors, tuple(program), layer_shape, few_rows, hopper)
 
 
 def select_top(scores: Tensor, values: Tensor, indices: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from .weights import DTYPES, Weights, WeightSource, bias_vector, feature_vector
 
 MAX_TOP_K = 2048
 _SCORE_ELEMENTS = {"cuda": 2**27, "cpu": 2**23}  # top_k ranks this many scores at a time, or one row
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def check_input(name: str, tensor: Tensor, device: torch.device | None) -> None:
@@ -106,12 +107,14 @@ class FusedLinear(nn.Module):
         """x·Wᵀ alone, with no bias and no epilogue."""
         return self._run(x, dtype, out, total_rows, fused=False)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def top_k(self, x: Tensor, k: int, *, total_rows: int | None = None) -> tuple[Tensor, Tensor]:
         """Each row's `k` largest float32 outputs, descending, and their int64 indices.
 
         Ties go to the lower index, and NaN ranks last.
         """
+        return _uncompiled(self._top_k)(x, k, total_rows)
+
+    def _top_k(self, x: Tensor, k: int, total_rows: int | None) -> tuple[Tensor, Tensor]:
         rows, few_rows = self._rows(x, total_rows)
         k = operator.index(k)
         if not 1 <= k <= min(self.out_features, MAX_TOP_K):
@@ -150,7 +153,7 @@ class FusedLinear(nn.Module):
         shape = (*x.shape[:-1], self.out_features)
         if out is not None:
             self._check_out(out, shape, dtype)
-            if fused and self._epilogue.uses_input and _share_memory(rows, out):
+            if fused and self._epilogue.uses_input and _uncompiled(_share_memory)(rows, out):
                 rows = rows.clone()
         elif dtype is None or dtype in DTYPES:
             out = x.new_empty(shape, dtype=dtype)
@@ -244,6 +247,10 @@ class FusedLinear(nn.Module):
             error_msgs.append(f"{prefix}weight: {error}")
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _uncompiled(function: _Function) -> _Function:
+    """Hides `function` from torch.compile. As a decorator, `disable` would import the compiler: seconds."""
+    return cast(_Function, torch.compiler.disable(function)) if torch.compiler.is_compiling() else function
+
+
 def _share_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from .build import KernelBuildError, architecture_for, build
+from .program import MAX_INSTRUCTIONS
 from .weights import DTYPES
 
 
@@ -19,16 +20,16 @@ class Matrix(ctypes.Structure):
 class Layer(ctypes.Structure):
     _fields_ = (
         ("weights", c_void_p),
-        ("column_exponents", c_void_p),
-        ("row_exponents", c_void_p),
+        ("column_scales", c_void_p),
+        ("feature_scales", c_void_p),
         ("bias", c_void_p),
         ("vectors", c_void_p),
-        ("program", c_void_p),
         ("instructions", c_int32),
         ("out_features", c_int32),
         ("in_features", c_int32),
         ("steps", c_int32),
         ("scheme", c_int32),
+        ("program", c_int64 * MAX_INSTRUCTIONS),
     )
 
 
@@ -37,8 +38,8 @@ class Call(ctypes.Structure):
         ("input", Matrix),
         ("output", Matrix),
         ("split_input", c_void_p),
-        ("input_exponents", c_void_p),
-        ("segment_maxima", c_void_p),
+        ("input_scales", c_void_p),
+        ("segment_exponents", c_void_p),
         ("partials", c_void_p),
         ("rows", c_int32),
         ("padded_rows", c_int32),
@@ -81,7 +82,7 @@ class Gpu:
         self.architecture = architecture_for(properties.major, properties.minor)
         path = build(self.architecture)
         try:
-            library = ctypes.CDLL(str(path))
+            library = ctypes.PyDLL(str(path))  # a launch only queues: quicker than giving up the GIL
         except OSError as error:
             raise KernelBuildError(f"cannot load the kernels ({error}); delete {path} to rebuild") from error
         self._functions = {name: library[f"fuseline_{name}"] for name in _SIGNATURES}
@@ -91,12 +92,12 @@ class Gpu:
 
     def launch(self, name: str, *arguments: object) -> None:
         """Queues a function's kernels on this GPU's current stream."""
+        if torch.cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self.launch(name, *arguments)
         # The public current_stream() builds a Stream object, which takes as long as the launch.
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        with torch.cuda.device(self._index):
-            error = self._functions[name](
-                Target(stream, self._index, self.processors, self._major), *arguments
-            )
+        error = self._functions[name](Target(stream, self._index, self.processors, self._major), *arguments)
         if error:
             raise RuntimeError(f"CUDA error in {name}: {error.decode()}")
 

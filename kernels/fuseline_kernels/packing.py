@@ -1,5 +1,6 @@
 """Weights in their resident form: scaled by powers of two, split into float16 and tiled."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -9,26 +10,26 @@ from . import native
 from .plan import STRIP_FEATURES, TILE_FEATURES, Shape, ceil_div
 from .weights import Weights
 
-# So far below float32's range that an input in an all-zero column never sets its row's scale.
-_ZERO_COLUMN = -1000
-
 
 class Packed(NamedTuple):
-    """W[n, k] = (hi + lo)[n, k] · 2^(row_exponents[n] + column_exponents[k])"""
+    """W[n, k] = (hi + lo)[n, k] · feature_scales[n, 0] · feature_scales[n, 1] · column_scales[k]"""
 
     planes: Tensor
-    column_exponents: Tensor
-    row_exponents: Tensor
+    column_scales: Tensor
+    feature_scales: Tensor
 
 
 def describe(
-    shape: Shape, packed: Packed, bias: Tensor | None, vectors: Tensor | None, program: Tensor | None
+    shape: Shape, packed: Packed, bias: Tensor | None, vectors: Tensor | None, program: tuple[int, ...]
 ) -> native.Layer:
-    pointers = [None if tensor is None else tensor.data_ptr() for tensor in (*packed, bias, vectors, program)]
-    instructions = 0 if program is None else len(program)
-    return native.Layer(
-        *pointers, instructions, shape.out_features, shape.in_features, shape.steps, shape.scheme
-    )
+    pointers = [None if tensor is None else tensor.data_ptr() for tensor in (*packed, bias, vectors)]
+    return _describe(shape, program, *pointers)
+
+
+@lru_cache(maxsize=4096)
+def _describe(shape: Shape, program: tuple[int, ...], *pointers: int | None) -> native.Layer:
+    sizes = len(program), shape.out_features, shape.in_features, shape.steps
+    return native.Layer(*pointers, *sizes, shape.scheme, program)
 
 
 def pack(weights: Weights, shape: Shape, device: torch.device) -> Packed:
@@ -36,27 +37,28 @@ def pack(weights: Weights, shape: Shape, device: torch.device) -> Packed:
     size = shape.padded_out * shape.padded_in * shape.scheme.weight_parts
     packed = Packed(
         torch.zeros(size, dtype=torch.float16, device=device),
-        _column_exponents(weights, shape, device),
-        torch.zeros(shape.padded_out, dtype=torch.int32, device=device),
+        _column_scales(weights, shape, device),
+        torch.zeros(shape.padded_out, 2, dtype=torch.float32, device=device),
     )
-    layer = describe(shape, packed, None, None, None)
+    layer = describe(shape, packed, None, None, ())
     for start, block in weights.blocks(device):
-        maxima = torch.empty(len(block), shape.segments, dtype=torch.int32, device=device)
+        exponents = torch.empty(len(block), shape.segments, dtype=torch.int32, device=device)
         native.gpu(device.index).launch(
-            "pack", layer, native.matrix(block), start, len(block), maxima.data_ptr()
+            "pack", layer, native.matrix(block), start, len(block), exponents.data_ptr()
         )
     return packed
 
 
-def _column_exponents(weights: Weights, shape: Shape, device: torch.device) -> Tensor:
-    largest = torch.zeros(shape.in_features, dtype=torch.float32, device=device)
+def _column_scales(weights: Weights, shape: Shape, device: torch.device) -> Tensor:
+    """The power of two at or below each column's largest weight, and zero for a column of zeros."""
+    scales = torch.zeros(shape.padded_in, dtype=torch.float32, device=device)
+    largest = scales[: shape.in_features]
     for _, block in weights.finite_blocks(device):
         torch.maximum(largest, block.abs().amax(0), out=largest)
-    exponents = torch.full((shape.padded_in,), _ZERO_COLUMN, dtype=torch.int16, device=device)
-    # As float64 no float32 is subnormal, so the exponent is just its field.
-    fields = largest.double().view(torch.int64).bitwise_right_shift_(52)
-    exponents[: shape.in_features] = fields.sub_(1023).clamp_(min=_ZERO_COLUMN)
-    return exponents
+    for part in largest.split(2**24):
+        # As float64 no float32 is subnormal, so clearing the fraction is enough.
+        part.copy_(part.double().view(torch.int64).bitwise_and_(-(2**52)).view(torch.float64))
+    return scales
 
 
 def unpack(packed: Packed, shape: Shape, start: int, stop: int) -> Tensor:
@@ -75,8 +77,9 @@ def unpack(packed: Packed, shape: Shape, start: int, stop: int) -> Tensor:
             wanted.sum(2, dtype=torch.float32).permute(1, 3, 6, 0, 2, 5, 4, 7).reshape(-1, shape.padded_in)
         )
     rows = torch.cat(scaled)[start % STRIP_FEATURES :][: stop - start, : shape.in_features]
-    exponents = packed.row_exponents[start:stop, None] + packed.column_exponents[: shape.in_features]
-    powers = (exponents.clamp_(min=_ZERO_COLUMN).long() + 1023).bitwise_left_shift_(52).view(torch.float64)
+    powers = (
+        packed.feature_scales[start:stop].double().prod(1, True) * packed.column_scales[: shape.in_features]
+    )
     # The split may have rounded the very largest values up to 2^128.
     limit = torch.finfo(torch.float32).max
     return powers.mul_(rows).clamp_(-limit, limit).float()

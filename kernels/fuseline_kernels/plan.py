@@ -13,7 +13,7 @@ SEGMENT_COLUMNS = 16384  # of one row, scaled and split by one block
 
 _ROW_STEP_BYTES = 256
 _SPLIT_K_BLOCKS = 256  # enough to fill any GPU's memory pipeline; fixed, so that bits depend on shape alone
-_SPAN_STEPS = (2, 64)
+_SPAN_STEPS = (2, 256)
 # Hopper's tiles by rows, with each one's time for a step relative to the others.
 _HOPPER_TILE_COST = {256: 4.0, 128: 2.15, 64: 1.3}
 
@@ -67,8 +67,8 @@ class Plan(NamedTuple):
     tile_rows: int
     padded_rows: int
     span_steps: int  # of K for each block; fewer than the layer has means split-K
+    scales_offset: int
     exponents_offset: int
-    maxima_offset: int
     partials_offset: int
     workspace_bytes: int
 
@@ -95,11 +95,11 @@ def plan_launch(shape: Shape, rows: int, few_rows: bool, hopper: bool, processor
     spans = ceil_div(shape.steps, span_steps)
 
     padded_rows = round_up(rows, tile_rows)
-    exponents = shape.steps * padded_rows * _ROW_STEP_BYTES
-    maxima = exponents + 4 * padded_rows
-    partials = round_up(maxima + 4 * rows * shape.segments, 256)
+    scales = shape.steps * padded_rows * _ROW_STEP_BYTES
+    exponents = scales + 4 * padded_rows
+    partials = round_up(exponents + 4 * rows * shape.segments, 256)
     end = partials + (4 * spans * rows * shape.padded_out if spans > 1 else 0)
-    return Plan(wgmma, tile_rows, padded_rows, span_steps, exponents, maxima, partials, end)
+    return Plan(wgmma, tile_rows, padded_rows, span_steps, scales, exponents, partials, end)
 
 
 def _hopper_time(shape: Shape, rows: int, tile_rows: int, processors: int) -> float:

@@ -6,6 +6,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 SLOTS = 7  # with the accumulator, eight live values
+MAX_INSTRUCTIONS = 320  # an expression's 64 operations take at most five each
 
 
 class Op(IntEnum):
@@ -60,9 +61,10 @@ class Instruction(NamedTuple):
     slot: int = 0
 
 
-def encode(program: Iterable[Instruction]) -> bytes:
+def encode(program: Iterable[Instruction]) -> tuple[int, ...]:
     """Eight bytes an instruction, as the kernels read them. The accumulator starts as `y`."""
-    return b"".join(
+    words = (
         struct.pack("<BBBBf", op, operand.source, operand.position, slot, operand.constant)
         for op, operand, slot in program
     )
+    return tuple(int.from_bytes(word, "little", signed=True) for word in words)

@@ -106,6 +106,14 @@ def test_extreme_magnitudes(gpu, input_scale, weight_scale):
     assert check_both_classes(x, weight) <= 1e-6
 
 
+def test_rows_far_apart_in_magnitude_are_each_accurate(gpu):
+    x = torch.randn(70, 300, device=gpu) * powers_of_ten(70, 1, decades=8, device=gpu)
+    weight = torch.randn(50, 300, device=gpu) * powers_of_ten(50, 1, decades=25, device=gpu)
+    reference, size = products(x, weight)
+    for total_rows in CLASSES:
+        assert ((FusedLinear(weight)(x, total_rows=total_rows) - reference).abs() <= 1e-6 * size).all()
+
+
 def test_results_below_the_normal_range(gpu):
     check_both_classes(torch.randn(70, 300, device=gpu) * 1e-25, torch.randn(50, 300, device=gpu) * 1e-17)
     check_both_classes(torch.randn(70, 300, device=gpu) * 1e-35, torch.randn(50, 300, device=gpu) * 1e-35)

@@ -163,3 +163,5 @@ def test_inside_a_compiled_model(device):
     for rows in (3, 100, 101):
         x = torch.randn(rows, 150, device=device)
         torch.testing.assert_close(compiled(x), model(x))
+    ranked = torch.compile(lambda x: layer.top_k(x.relu(), 3)[1] + 1, backend=backend)
+    assert torch.equal(ranked(x), layer.top_k(x.relu(), 3)[1] + 1)

@@ -24,9 +24,9 @@ cudaError_t linear(const Target& target, const Layer& layer, const Call& call) {
 }  // namespace
 
 FUSELINE_EXPORT fuseline_pack(const Target* target, const Layer* layer, const Matrix* block, int first_row,
-                              int rows, int32_t* segment_maxima) {
+                              int rows, int32_t* segment_exponents) {
   return on_device(*target,
-                   [&] { return pack_weights(*target, *layer, *block, first_row, rows, segment_maxima); });
+                   [&] { return pack_weights(*target, *layer, *block, first_row, rows, segment_exponents); });
 }
 
 FUSELINE_EXPORT fuseline_linear(const Target* target, const Layer* layer, const Call* call) {

@@ -10,6 +10,8 @@ namespace fuseline {
 enum class DataType : int32_t { kFloat32, kFloat16, kBfloat16 };
 enum class SchemeId : int32_t { kSplit, kHalfWeights, kFast };
 
+constexpr int kMaxInstructions = 320;  // MAX_INSTRUCTIONS in program.py
+
 struct Matrix {
   void* data;
   int64_t row_stride;  // in elements; a row is contiguous
@@ -18,26 +20,26 @@ struct Matrix {
 
 struct Layer {
   uint8_t* weights;            // see layout.cuh
-  const int16_t* column_exponents;  // one for each padded column
-  int32_t* row_exponents;           // one for each padded feature
-  const float* bias;                // may be null
-  const float* vectors;             // [vector][out_features]
-  const uint2* program;             // see epilogue.cuh
+  const float* column_scales;  // a power of two, or zero, for each padded column
+  float2* feature_scales;      // two factors for each padded feature: one could underflow
+  const float* bias;           // may be null
+  const float* vectors;        // [vector][out_features]
   int32_t instructions;
   int32_t out_features;
   int32_t in_features;
   int32_t steps;
   SchemeId scheme;
+  uint2 program[kMaxInstructions];  // see epilogue.cuh; as a parameter, it is read like a constant
 };
 
 // One pass of some rows through a layer, as plan.py laid it out.
 struct Call {
   Matrix input;
   Matrix output;
-  uint8_t* split_input;  // see layout.cuh
-  int32_t* input_exponents;   // one for each padded row
-  int32_t* segment_maxima;    // [rows][segments]
-  float* partials;            // [spans][rows][padded features], where K is split
+  uint8_t* split_input;        // see layout.cuh
+  float* input_scales;         // one for each padded row
+  int32_t* segment_exponents;  // [rows][segments]
+  float* partials;             // [spans][rows][padded features], where K is split
   int32_t rows;
   int32_t padded_rows;
   int32_t tile_rows;
@@ -53,7 +55,7 @@ struct Target {
 };
 
 cudaError_t pack_weights(const Target&, const Layer&, const Matrix& block, int first_row, int rows,
-                         int32_t* segment_maxima);
+                         int32_t* segment_exponents);
 cudaError_t split_input(const Target&, const Layer&, const Call&);
 cudaError_t linear_sm80(const Target&, const Layer&, const Call&);
 cudaError_t linear_sm90(const Target&, const Layer&, const Call&);

@@ -28,18 +28,4 @@ __device__ __forceinline__ bool is_aligned_for(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % alignof(Packet) == 0;
 }
 
-// Columns past the row's end read as zero.
-template <class T, int kCount>
-__device__ __forceinline__ void load_columns(const T* row, int column, int columns, float (&values)[kCount]) {
-  using Whole = Packet<T, kCount>;
-  if (column + kCount <= columns && is_aligned_for<Whole>(row + column)) {
-    const Whole packet = *reinterpret_cast<const Whole*>(row + column);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(packet.values[i]);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = column + i < columns ? static_cast<float>(row[column + i]) : 0.f;
-  }
-}
-
 }  // namespace fuseline

@@ -6,7 +6,6 @@
 #include "functions.cuh"
 #include "layout.cuh"
 #include "ptx_sm80.cuh"
-#include "scaling.cuh"
 
 namespace fuseline {
 
@@ -14,10 +13,32 @@ namespace fuseline {
 constexpr int kSlots = 7;
 enum class Source : uint8_t { kNone, kConstant, kY, kX, kVector, kSlot };
 enum class Op : uint8_t {
-  kLoad, kStore, kWhere,
-  kAdd, kSubtract, kSubtractFrom, kMultiply, kDivide, kDivideInto,
-  kLess, kLessEqual, kGreater, kGreaterEqual, kMinimum, kMaximum, kLeakyRelu,
-  kRelu, kAbs, kExp, kTanh, kSigmoid, kSilu, kSoftplus, kMish, kGelu, kGeluTanh,
+  kLoad,
+  kStore,
+  kWhere,
+  kAdd,
+  kSubtract,
+  kSubtractFrom,
+  kMultiply,
+  kDivide,
+  kDivideInto,
+  kLess,
+  kLessEqual,
+  kGreater,
+  kGreaterEqual,
+  kMinimum,
+  kMaximum,
+  kLeakyRelu,
+  kRelu,
+  kAbs,
+  kExp,
+  kTanh,
+  kSigmoid,
+  kSilu,
+  kSoftplus,
+  kMish,
+  kGelu,
+  kGeluTanh,
 };
 
 struct Instruction {
@@ -38,23 +59,33 @@ class Epilogue {
   static constexpr int kValues = 4 * kGroups;
   using Fragment = float[kValues];
 
-  // `feature` is even, and below the layer's out_features.
+  using InputScales = float2[kGroups];
+
+  // `feature` is even, and below the layer's out_features. Nothing of the call is read yet.
   __device__ Epilogue(const Layer& layer, const Call& call, int feature)
       : layer_(layer), call_(call), feature_(feature) {
-    exponents_ = *reinterpret_cast<const int2*>(layer.row_exponents + feature);
+    scales_ = *reinterpret_cast<const Packet<float2, 2>*>(layer.feature_scales + feature);
     bias_ = layer.bias ? load_pair(layer.bias) : float2{};
   }
 
-  // `row` is even, and the fragment lies within the padded rows.
-  __device__ __forceinline__ void finish(Fragment& y, int row) const {
+  // Here and below, `row` is even and the fragment lies within the padded rows.
+  __device__ __forceinline__ void load_input_scales(InputScales& scales, int row) const {
 #pragma unroll
-    for (int i = 0; i < kValues; i += 4) {
-      const int2 input = *reinterpret_cast<const int2*>(call_.input_exponents + row + row_offset(i));
-      y[i] = scale(y[i], input.x + exponents_.x) + bias_.x;
-      y[i + 1] = scale(y[i + 1], input.y + exponents_.x) + bias_.x;
-      y[i + 2] = scale(y[i + 2], input.x + exponents_.y) + bias_.y;
-      y[i + 3] = scale(y[i + 3], input.y + exponents_.y) + bias_.y;
+    for (int group = 0; group < kGroups; ++group) {
+      scales[group] = *reinterpret_cast<const float2*>(call_.input_scales + row + group * kGroupRows);
     }
+  }
+
+  // In this order, no product leaves float32's range unless the result does.
+  __device__ __forceinline__ void unscale(Fragment& y, const float* sums, const InputScales& input) const {
+    each([&](int i) {
+      const float2 feature = scales_.values[feature_offset(i)];
+      const float product = __fmul_rn(__fmul_rn(sums[i], feature.x), i % 2 ? input[i / 4].y : input[i / 4].x);
+      y[i] = fmaf(product, feature.y, feature_offset(i) ? bias_.y : bias_.x);
+    });
+  }
+
+  __device__ __forceinline__ void finish(const Fragment& y, int row) const {
     Fragment a;
     each([&](int i) { a[i] = y[i]; });
     interpret(a, y, row);
@@ -95,20 +126,19 @@ class Epilogue {
   __device__ bool has_second_feature() const { return feature_ + 1 < layer_.out_features; }
 
   // Whether value i of the group at `row` is a real output, and not padding.
-  __device__ bool exists(int row, int i) const { return row + i % 2 < call_.rows && (i < 2 || has_second_feature()); }
+  __device__ bool exists(int row, int i) const {
+    return row + i % 2 < call_.rows && (i < 2 || has_second_feature());
+  }
 
   __device__ float2 load_pair(const float* vector) const {
     return {__ldg(vector + feature_), has_second_feature() ? __ldg(vector + feature_ + 1) : 0.f};
   }
 
   __device__ __forceinline__ void interpret(Fragment& a, const Fragment& y, int row) const {
-    if (layer_.instructions == 0) return;
     Slot slots[kSlots];  // indexed at run time, so in local memory; a chain of functions uses none
-    Instruction next{__ldg(layer_.program)};
 #pragma unroll 1
-    for (int counter = 1; counter <= layer_.instructions; ++counter) {
-      const Instruction instruction = next;
-      if (counter < layer_.instructions) next = {__ldg(layer_.program + counter)};
+    for (int counter = 0; counter < layer_.instructions; ++counter) {
+      const Instruction instruction{layer_.program[counter]};
       if (instruction.source() != Source::kNone) {
         Fragment b;
         fetch(b, instruction, y, slots, row);
@@ -121,8 +151,8 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void fetch(Fragment& b, Instruction instruction, const Fragment& y, const Slot* slots,
-                                        int row) const {
+  __device__ __forceinline__ void fetch(Fragment& b, Instruction instruction, const Fragment& y,
+                                        const Slot* slots, int row) const {
     if (instruction.source() == Source::kConstant) {
       each([&](int i) { b[i] = instruction.constant(); });
     } else if (instruction.source() == Source::kY) {
@@ -135,11 +165,13 @@ class Epilogue {
     } else {
       with_elements(call_.input, [&](const auto* data) {
         const int64_t stride = call_.input.row_stride;
+        row = ptx::afresh(row);
         const auto* line = data + row * stride + feature_;
 #pragma unroll
         for (int first = 0; first < kValues; first += 4, row += kGroupRows, line += kGroupRows * stride) {
 #pragma unroll
-          for (int i = 0; i < 4; ++i) b[first + i] = exists(row, i) ? static_cast<float>(line[i % 2 * stride + i / 2]) : 0.f;
+          for (int i = 0; i < 4; ++i)
+            b[first + i] = exists(row, i) ? static_cast<float>(line[i % 2 * stride + i / 2]) : 0.f;
         }
       });
     }
@@ -148,7 +180,7 @@ class Epilogue {
   __device__ __forceinline__ static void combine(Fragment& a, const Fragment& b, Instruction instruction,
                                                  const Slot* slots) {
     switch (instruction.op()) {
-      // clang-format off
+        // clang-format off
       case Op::kAdd:          return each([&](int i) { a[i] = __fadd_rn(a[i], b[i]); });
       case Op::kSubtract:     return each([&](int i) { a[i] = __fsub_rn(a[i], b[i]); });
       case Op::kSubtractFrom: return each([&](int i) { a[i] = __fsub_rn(b[i], a[i]); });
@@ -171,7 +203,7 @@ class Epilogue {
 
   __device__ __forceinline__ static void transform(Fragment& a, Op op) {
     switch (op) {
-      // clang-format off
+        // clang-format off
       case Op::kRelu:     return each([&](int i) { a[i] = functions::maximum(a[i], 0.f); });
       case Op::kAbs:      return each([&](int i) { a[i] = fabsf(a[i]); });
       case Op::kExp:      return map<functions::exp>(a);
@@ -213,31 +245,47 @@ class Epilogue {
   const Layer& layer_;
   const Call& call_;
   int feature_;
-  int2 exponents_;
+  Packet<float2, 2> scales_;
   float2 bias_;
 };
 
+// Calls visit(index) with `index` as a constant, by bisection, so that it can address registers.
+template <int kFirst, int kCount, class Visit>
+__device__ __forceinline__ void with_constant(int index, Visit visit) {
+  if constexpr (kCount == 1) {
+    visit(kFirst);
+  } else if (index < kFirst + kCount / 2) {
+    with_constant<kFirst, kCount / 2>(index, visit);
+  } else {
+    with_constant<kFirst + kCount / 2, kCount / 2>(index, visit);
+  }
+}
+
 // Finishes a warp's sums: the strip that starts at `first_feature`, for the groups from `first_row`.
 template <int kValues>
-__device__ __forceinline__ void finish_strip(const Layer& layer, const Call& call, const float (&sums)[kValues],
-                                             int first_feature, int first_row) {
+__device__ __forceinline__ void finish_strip(const Layer& layer, const Call& call,
+                                             const float (&sums)[kValues], int first_feature, int first_row) {
   constexpr int kGroups = kValues < 16 ? kValues / 4 : 4;
   using Finisher = Epilogue<kGroups>;
+  constexpr int kParts = kValues / Finisher::kValues, kPartRows = kGroups * kGroupRows;
   const int lane = ptx::lane_index();
   const int feature = first_feature + lane / 4 * 2;
   if (feature >= layer.out_features) return;
   const Finisher epilogue(layer, call, feature);
+  const int parts = min(kParts, ceil_div(call.rows - first_row, kPartRows));
+  int row = first_row + lane % 4 * 2;
+  typename Finisher::InputScales scales;
+  epilogue.load_input_scales(scales, row);
   // A real loop, so that the interpreter's code exists once.
 #pragma unroll 1
-  for (int part = 0; part < kValues / Finisher::kValues; ++part) {
-    const int row = first_row + part * kGroups * kGroupRows;
-    if (row >= call.rows) break;
+  for (int part = 0; part < parts; ++part, row += kPartRows) {
     typename Finisher::Fragment y;
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      if (i < Finisher::kValues || i / Finisher::kValues == part) y[i % Finisher::kValues] = sums[i];
-    }
-    epilogue.finish(y, row + lane % 4 * 2);
+    with_constant<0, kParts>(part, [&](int index) {
+      epilogue.unscale(y, sums + index * Finisher::kValues, scales);
+      asm volatile("// part %1" : "+f"(y[0]) : "r"(index));  // stops the branches from merging into selects
+    });
+    if (part + 1 < parts) epilogue.load_input_scales(scales, row + kPartRows);
+    epilogue.finish(y, row);
   }
 }
 

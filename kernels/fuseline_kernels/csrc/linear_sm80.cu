@@ -49,7 +49,8 @@ class InputRing {
 #pragma unroll
       for (int pass = 0; pass < kStageBytes; pass += kThreads * 16) {
         if (kStageBytes < kThreads * 16 && threadIdx.x * 16 >= kStageBytes) break;
-        ptx::copy_async(shared_ + stage * kStageBytes + threadIdx.x * 16 + pass, source_ + pass, row_at(pass) < rows_left_);
+        ptx::copy_async(shared_ + stage * kStageBytes + threadIdx.x * 16 + pass, source_ + pass,
+                        row_at(pass) < rows_left_);
       }
       source_ += step_bytes_;
     }
@@ -70,41 +71,72 @@ struct StripWeights {
 
   __device__ __forceinline__ void load(const uint8_t* lane_source) {
 #pragma unroll
-    for (int i = 0; i < S::kFragments; ++i) fragments[i] = ptx::load_streaming(lane_source + i * kFragmentBytes);
+    for (int i = 0; i < S::kFragments; ++i)
+      fragments[i] = ptx::load_streaming(lane_source + i * kFragmentBytes);
+  }
+
+  __device__ const uint4* plane(int product) const {
+    return fragments + S::weight_plane(product) * kFragmentsPerPlane;
   }
 };
 
-// Adds one step's products for kChains groups, whose instructions interleave. The products start
-// from zero, because tensor cores truncate.
-template <class S, int kChains>
-__device__ __forceinline__ void add_groups(float* sums, const StripWeights<S>& weights, uint32_t groups) {
-  const int lane = threadIdx.x % 32;
-  uint4 input[kChains][2];  // one plane, 32 columns at a time
-  float products[kChains][4] = {};
+// One plane of the input for kChains groups, whose instructions interleave.
+template <int kChains>
+struct InputPlane {
+  uint4 halves[kChains][2];  // of 32 columns
+
+  __device__ __forceinline__ void load(uint32_t step_input, int first_group, int plane) {
+    const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int product = 0; product < S::kProducts; ++product) {
-    if (product == 0 || S::input_plane(product) != S::input_plane(product - 1)) {
-#pragma unroll
-      for (int i = 0; i < 2 * kChains; ++i) {
-        const uint32_t plane = groups + i % kChains * kGroupBytes + S::input_plane(product) * kGroupPlaneBytes;
-        input[i % kChains][i / kChains] = ptx::load_matrices(plane + swizzled_offset(lane, i / kChains * 4 + lane / 8));
-      }
+    for (int i = 0; i < 2 * kChains; ++i) {
+      const int chain = i % kChains, half = i / kChains;
+      const uint32_t rows = step_input + (first_group + chain) * kGroupBytes + plane * kGroupPlaneBytes;
+      halves[chain][half] = ptx::load_matrices(rows + swizzled_offset(lane, half * 4 + lane / 8));
     }
+  }
+
+  __device__ __forceinline__ void multiply(float (&products)[kChains][4], const uint4* weights) const {
 #pragma unroll
     for (int i = 0; i < kFragmentsPerPlane * kChains; ++i) {
       const int chain = i % kChains, k = i / kChains;
-      const uint4& a = weights.fragments[S::weight_plane(product) * kFragmentsPerPlane + k];
-      const uint4& b = input[chain][k / 2];
-      ptx::mma(products[chain], a, k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
+      const uint4& b = halves[chain][k / 2];
+      ptx::mma(products[chain], weights[k], k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
     }
   }
+};
+
+// Adds one step's products, which start from zero because tensor cores truncate. While one plane of
+// the input is multiplied, the other is loaded.
+template <class S, int kValues>
+__device__ __forceinline__ void add_step(float (&sums)[kValues], const StripWeights<S>& weights,
+                                         uint32_t input, int rows) {
+  constexpr int kGroups = kValues / 4;
+  constexpr int kChains = kGroups == 1 ? 1 : kGroups <= 4 ? 2 : 4;
+  constexpr bool kLoadAhead =
+      kGroups > 4;  // smaller tiles hide latency with a second block, and lack the registers
+  InputPlane<kChains> first, second;
 #pragma unroll
-  for (int i = 0; i < 4 * kChains; ++i) sums[i] += products[i / 4][i % 4];
+  for (int group = 0; group < kGroups; group += kChains) {
+    // The branch also stops ptxas from hoisting every group's loads, which would spill.
+    if (group > 0 && group * kGroupRows >= rows) break;
+    float products[kChains][4] = {};
+    if (group == 0 || !kLoadAhead) first.load(input, group, S::input_plane(0));
+    if (kLoadAhead) second.load(input, group, S::input_plane(1));
+    first.multiply(products, weights.plane(0));
+    if (!kLoadAhead) second.load(input, group, S::input_plane(1));
+    if (kLoadAhead && group + kChains < kGroups) first.load(input, group + kChains, S::input_plane(0));
+#pragma unroll
+    for (int product = 1; product < S::kProducts; ++product)
+      second.multiply(products, weights.plane(product));
+#pragma unroll
+    for (int i = 0; i < 4 * kChains; ++i) sums[4 * group + i] += products[i / 4][i % 4];
+  }
 }
 
 template <int kValues>
-__device__ __forceinline__ void store_partials(const Layer& layer, const Call& call, const float (&sums)[kValues],
-                                               int span, int first_feature, int first_row) {
+__device__ __forceinline__ void store_partials(const Layer& layer, const Call& call,
+                                               const float (&sums)[kValues], int span, int first_feature,
+                                               int first_row) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < kValues; ++i) {
@@ -115,13 +147,9 @@ __device__ __forceinline__ void store_partials(const Layer& layer, const Call& c
   }
 }
 
-#ifndef BLOCKS
-#define BLOCKS (kGroups <= 4 ? 2 : 1)
-#endif
 template <class S, int kGroups>
-__global__ void __launch_bounds__(kThreads, BLOCKS)
+__global__ void __launch_bounds__(kThreads, kGroups <= 4 ? 2 : 1)
     linear_mma(const __grid_constant__ Layer layer, const __grid_constant__ Call call) {
-  constexpr int kChains = kGroups == 1 ? 1 : kGroups <= 4 ? 2 : 4;
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
 
@@ -143,17 +171,14 @@ __global__ void __launch_bounds__(kThreads, BLOCKS)
   wait_for_previous_kernel();
   InputRing<kGroups> ring(call, first_step, steps, first_row, shared);
   float sums[4 * kGroups];
-  sum_in_levels<S>(sums, steps, [&](int step) {
-    const StripWeights<S> weights = next;
-    source += tile.step_bytes();
-    if (has_strip && step + 1 < steps) next.load(source);
-    const uint32_t input = ring.advance();
-#pragma unroll
-    for (int group = 0; group < kGroups; group += kChains) {
-      // The branch also stops ptxas from hoisting every group's loads, which would spill.
-      if (group > 0 && first_row + group * kGroupRows >= call.rows) break;
-      add_groups<S, kChains>(sums + 4 * group, weights, input + group * kGroupBytes);
-    }
+  sum_in_levels<S>(sums, steps, 0, [&](int step, int end) {
+#pragma unroll 1
+    do {
+      const StripWeights<S> weights = next;
+      source += tile.step_bytes();
+      if (has_strip && step + 1 < steps) next.load(source);
+      add_step(sums, weights, ring.advance(), call.rows - first_row);
+    } while (++step < end);
   });
 
   if (!has_strip) return;

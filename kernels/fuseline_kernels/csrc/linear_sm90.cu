@@ -5,7 +5,8 @@
 // neighbouring feature tiles of the same rows, and each multicasts half of the input to both.
 // A consumer holds its 64 features' weights in registers for a step, and runs them over the rows
 // in slabs of up to 128. Each slab's products start from zero, because tensor cores truncate, and
-// are added to float32 sums while the other consumer has the tensor cores.
+// are added to float32 sums while the other consumer has the tensor cores. For the same reason the
+// two end their levels at different steps.
 #include "epilogue.cuh"
 #include "launch.cuh"
 #include "level_sum.cuh"
@@ -17,10 +18,7 @@ namespace {
 constexpr int kClusterBlocks = 2;
 constexpr int kConsumerWarps = kTileStrips;
 constexpr int kThreads = 32 * (kConsumerWarps + 4);
-#ifndef BAND
-#define BAND 2048
-#endif
-constexpr int kBandRows = BAND;
+constexpr int kBandRows = 2048;
 
 template <class S, int kRows>
 struct Tiling {
@@ -50,7 +48,8 @@ __device__ __forceinline__ void for_each_tile(const Layer& layer, const Call& ca
   const int row_tiles = call.padded_rows / T::kTileRows;
   const int pairs = ceil_div(feature_tiles(layer), kClusterBlocks);
 #pragma unroll 1
-  for (int index = blockIdx.x / kClusterBlocks; index < row_tiles * pairs; index += gridDim.x / kClusterBlocks) {
+  for (int index = blockIdx.x / kClusterBlocks; index < row_tiles * pairs;
+       index += gridDim.x / kClusterBlocks) {
     const int band_start = index / (kBandTiles * pairs) * kBandTiles;
     const int band_height = min(kBandTiles, row_tiles - band_start);
     const int within = index - band_start * pairs;
@@ -60,19 +59,22 @@ __device__ __forceinline__ void for_each_tile(const Layer& layer, const Call& ca
 }
 
 template <class S, class T>
-__device__ __forceinline__ void produce_weights(const Layer& layer, const Call& call, typename T::WeightRing ring) {
+__device__ __forceinline__ void produce_weights(const Layer& layer, const Call& call,
+                                                typename T::WeightRing ring) {
   for_each_tile<T>(layer, call, [&](Tile tile) {
     const WeightTile<S> weights(layer, tile.feature_tile);
 #pragma unroll 1
     for (int step = 0; step < layer.steps; ++step, ring.advance()) {
       ring.acquire(weights.step_bytes());
-      if (weights.strips) ptx::bulk_copy(ring.data(), weights.strip(step, 0), weights.step_bytes(), ring.full());
+      if (weights.strips)
+        ptx::bulk_copy(ring.data(), weights.strip(step, 0), weights.step_bytes(), ring.full());
     }
   });
 }
 
 template <class T>
-__device__ __forceinline__ void produce_input(const Layer& layer, const Call& call, typename T::InputRing ring) {
+__device__ __forceinline__ void produce_input(const Layer& layer, const Call& call,
+                                              typename T::InputRing ring) {
   constexpr int kSlabBytes = T::InputRing::kSlotBytes;
   constexpr int kShareBytes = kSlabBytes / kClusterBlocks;
   const int share = blockIdx.x % kClusterBlocks * kShareBytes;
@@ -92,8 +94,9 @@ __device__ __forceinline__ void produce_input(const Layer& layer, const Call& ca
 }
 
 template <class S, int kValues>
-__device__ __forceinline__ void start_products(float (&products)[kValues], const uint4 (&weights)[S::kFragments],
-                                               uint32_t slab) {
+__device__ __forceinline__ void start_products(float (&products)[kValues],
+                                               const uint4 (&weights)[S::kFragments], uint32_t slab,
+                                               bool accumulate) {
   const uint64_t input = ptx::describe_operand(slab, kGroupBytes);
   ptx::begin_wgmma();
 #pragma unroll
@@ -102,55 +105,112 @@ __device__ __forceinline__ void start_products(float (&products)[kValues], const
     for (int k = 0; k < kFragmentsPerPlane; ++k) {
       const int offset = S::input_plane(product) * kGroupPlaneBytes + k * 32;
       ptx::wgmma(products, weights[S::weight_plane(product) * kFragmentsPerPlane + k], input + (offset >> 4),
-                 product > 0 || k > 0);
+                 accumulate || product > 0 || k > 0);
     }
   }
   ptx::commit_wgmma();
 }
 
+// Frees an input slot in both blocks, since each of them fills half of both.
+__device__ __forceinline__ void release_input(uint32_t barrier) {
+  if (!ptx::elect_one()) return;
+  for (int block = 0; block < kClusterBlocks; ++block) ptx::arrive_at(barrier, block);
+}
+
+// One consumer warp's share of a tile.
 template <class S, class T>
-__device__ __forceinline__ void consume(const Layer& layer, const Call& call, typename T::WeightRing weight_ring,
-                                        typename T::InputRing input_ring, int strip) {
-  const int lane = threadIdx.x % 32;
+struct Consumer {
+  using Sums = float[T::kSlabs * T::kSlabValues];
+  using Slab = float[T::kSlabValues];
+  using Weights = uint4[S::kFragments];
+  typename T::WeightRing weight_ring;
+  typename T::InputRing input_ring;
+  int strip;
+
+  __device__ __forceinline__ void add_steps(Sums& sums, int steps) {
+    Weights weights;
+#ifndef LATE
+    load(weights);
+#endif
+#pragma unroll 1
+    do {
+#ifdef LATE
+      load(weights);
+      const auto load_next = [&] {};
+#else
+      const auto load_next = [&] {
+        if (steps > 1) load(weights);
+      };
+#endif
+      if constexpr (S::kFast) {
+        accumulate_in_place(sums, weights);
+        load_next();
+      } else {
+        add_products(sums, weights, load_next);
+      }
+    } while (--steps > 0);
+  }
+
+  __device__ __forceinline__ void load(Weights& weights) const {
+    weight_ring.wait_until_full();
+    const uint32_t lane_weights = weight_ring.data() + strip * S::kStripBytes + threadIdx.x % 32 * 16;
+#pragma unroll
+    for (int i = 0; i < S::kFragments; ++i) weights[i] = ptx::load_shared(lane_weights + i * kFragmentBytes);
+  }
+
+  __device__ __forceinline__ void start_slab(int slab, Slab& products, const Weights& weights,
+                                             bool accumulate) {
+    input_ring.wait_until_full();
+    start_products<S>(products, weights, input_ring.data(), accumulate);
+    if (slab > 0) return;
+    // The first products show that the weights have reached registers.
+    if (ptx::elect_one()) ptx::arrive(weight_ring.free());
+    weight_ring.advance();
+  }
+
+  // The next step's weights are loaded behind the last additions.
+  template <class LoadNext>
+  __device__ __forceinline__ void add_products(Sums& sums, const Weights& weights, LoadNext load_next) {
+#pragma unroll
+    for (int slab = 0; slab < T::kSlabs; ++slab, input_ring.advance()) {
+      Slab products;
+      start_slab(slab, products, weights, false);
+      ptx::wait_wgmma<0>(products);
+      release_input(input_ring.free());
+      if (slab == T::kSlabs - 1) load_next();
+#pragma unroll
+      for (int i = 0; i < T::kSlabValues; ++i) sums[slab * T::kSlabValues + i] += products[i];
+    }
+  }
+
+  // What the tensor cores truncate within a level is far below the fast scheme's own error.
+  __device__ __forceinline__ void accumulate_in_place(Sums& sums, const Weights& weights) {
+    Slab* const slabs = reinterpret_cast<Slab*>(sums);
+    uint32_t slots[T::kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < T::kSlabs; ++slab, input_ring.advance()) {
+      start_slab(slab, slabs[slab], weights, true);
+      slots[slab] = input_ring.free();
+    }
+    if constexpr (T::kSlabs == 2) {
+      ptx::wait_wgmma<1>(slabs[0]);
+      release_input(slots[0]);
+    }
+    ptx::wait_wgmma<0>(slabs[T::kSlabs - 1]);
+    release_input(slots[T::kSlabs - 1]);
+  }
+};
+
+template <class S, class T>
+__device__ __forceinline__ void consume(const Layer& layer, const Call& call, Consumer<S, T> consumer) {
   wait_for_previous_kernel();
-#ifdef TURNS
-  if (strip >= 4) asm volatile("bar.arrive 1, 256;");
-#endif
   for_each_tile<T>(layer, call, [&](Tile tile) {
-    float sums[T::kSlabs * T::kSlabValues];
-    sum_in_levels<S>(sums, layer.steps, [&](int) {
-      uint4 weights[S::kFragments];
-      weight_ring.wait_until_full();
-#pragma unroll
-      for (int i = 0; i < S::kFragments; ++i) {
-        weights[i] = ptx::load_shared(weight_ring.data() + strip * S::kStripBytes + i * kFragmentBytes + lane * 16);
-      }
-#pragma unroll
-      for (int slab = 0; slab < T::kSlabs; ++slab) {
-        float products[T::kSlabValues];
-        input_ring.wait_until_full();
-#ifdef TURNS
-        asm volatile("bar.sync %0, 256;" ::"r"(1 + strip / 4));
-#endif
-        start_products<S>(products, weights, input_ring.data());
-#ifdef TURNS
-        asm volatile("bar.arrive %0, 256;" ::"r"(2 - strip / 4));
-#endif
-        if (slab == 0 && ptx::elect_one()) ptx::arrive(weight_ring.free());
-        ptx::wait_wgmma(products);
-        if (ptx::elect_one()) {
-          for (int block = 0; block < kClusterBlocks; ++block) ptx::arrive_at(input_ring.free(), block);
-        }
-        input_ring.advance();
-#pragma unroll
-        for (int i = 0; i < T::kSlabValues; ++i) sums[slab * T::kSlabValues + i] += products[i];
-      }
-      weight_ring.advance();
-    });
-#ifdef NOEPI
-    if (call.wgmma == 7)
-#endif
-    finish_strip(layer, call, sums, tile.feature_tile * kTileFeatures + strip * kStripFeatures, tile.first_row);
+    typename Consumer<S, T>::Sums sums;
+    const int shift = consumer.strip < kConsumerWarps / 2 ? -kMaxLevelShift : kMaxLevelShift;
+    sum_in_levels<S>(sums, layer.steps, shift,
+                     [&](int first, int end) { consumer.add_steps(sums, end - first); });
+    finish_strip(layer, call, sums, tile.feature_tile * kTileFeatures + consumer.strip * kStripFeatures,
+                 tile.first_row);
     __syncwarp();
   });
 }
@@ -162,7 +222,8 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   const uint32_t data = ptx::shared_address(shared);
   const uint32_t barriers = data + T::kDataBytes;
   const typename T::InputRing input_ring(data, barriers);
-  const typename T::WeightRing weight_ring(data + T::InputRing::kDataBytes, barriers + T::InputRing::kBarrierBytes);
+  const typename T::WeightRing weight_ring(data + T::InputRing::kDataBytes,
+                                           barriers + T::InputRing::kBarrierBytes);
   if (threadIdx.x == 0) {
     input_ring.init(kClusterBlocks * kConsumerWarps);
     weight_ring.init(kConsumerWarps);
@@ -174,7 +235,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < kConsumerWarps) {
     ptx::claim_registers<T::kConsumerRegisters>();
-    consume<S, T>(layer, call, weight_ring, input_ring, warp);
+    consume<S, T>(layer, call, {weight_ring, input_ring, warp});
   } else {
     ptx::give_up_registers<T::kProducerRegisters>();
     if (threadIdx.x == 32 * kConsumerWarps) produce_weights<S, T>(layer, call, weight_ring);

@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(32 * kBlockWarps) multiply_spans(const Problem
   for (int r = 0; r < kWarpRows; ++r) {
     rows[r] = static_cast<const T*>(p.a.data) + min(first_row + r, p.rows - 1) * p.a.row_stride;
   }
-  const bool aligned = is_aligned_for<Weights>(p.a.data) && p.a.row_stride % kCount == 0 && is_aligned_for<Inputs>(p.v);
+  const bool aligned =
+      is_aligned_for<Weights>(p.a.data) && p.a.row_stride % kCount == 0 && is_aligned_for<Inputs>(p.v);
   int column = span * p.span_columns;
   const int end = min(p.columns, column + p.span_columns);
   double totals[kWarpRows] = {};
@@ -76,7 +77,8 @@ __global__ void __launch_bounds__(32 * kBlockWarps) multiply_spans(const Problem
         Weights a;
         memcpy(&a, &loaded[load][r], sizeof a);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sums[r] = fmaf(static_cast<float>(a.values[i]), v.values[i], sums[r]);
+        for (int i = 0; i < kCount; ++i)
+          sums[r] = fmaf(static_cast<float>(a.values[i]), v.values[i], sums[r]);
       }
     }
 #pragma unroll
@@ -112,15 +114,16 @@ __global__ void __launch_bounds__(32 * kBlockWarps) add_spans(const Problem p) {
   wait_for_previous_kernel();
   if (row >= p.rows) return;
   double total = 0;
-  for (int span = threadIdx.x % 32; span < p.spans; span += 32) total += p.partials[int64_t{row} * p.spans + span];
+  for (int span = threadIdx.x % 32; span < p.spans; span += 32)
+    total += p.partials[int64_t{row} * p.spans + span];
   total = warp_sum(total);
   if (threadIdx.x % 32 == 0) store_result(p.out, row, total);
 }
 
 }  // namespace
 
-cudaError_t matvec(const Target& target, const Matrix& a, const float* v, const Matrix& out, int rows, int columns,
-                   int span_columns, double* partials) {
+cudaError_t matvec(const Target& target, const Matrix& a, const float* v, const Matrix& out, int rows,
+                   int columns, int span_columns, double* partials) {
   const Problem problem{a, v, out, partials, rows, columns, span_columns, ceil_div(columns, span_columns)};
   const int64_t warps = int64_t{ceil_div(rows, kWarpRows)} * problem.spans;
   const dim3 threads(32 * kBlockWarps);
@@ -128,7 +131,8 @@ cudaError_t matvec(const Target& target, const Matrix& a, const float* v, const 
     return launch(multiply_spans<T>, target, {dim3(ceil_div<int64_t>(warps, kBlockWarps)), threads}, problem);
   });
   if (status || problem.spans == 1) return status;
-  return launch(add_spans, target, {.blocks = dim3(ceil_div(rows, kBlockWarps)), .threads = threads, .start_early = true},
+  return launch(add_spans, target,
+                {.blocks = dim3(ceil_div(rows, kBlockWarps)), .threads = threads, .start_early = true},
                 problem);
 }
 

@@ -16,6 +16,12 @@ __device__ __forceinline__ int lane_index() {
   return lane;
 }
 
+// The same, for any value.
+__device__ __forceinline__ int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // 16 bytes that this block reads once.
 __device__ __forceinline__ uint4 load_streaming(const void* source) {
   uint4 v;
@@ -27,7 +33,8 @@ __device__ __forceinline__ uint4 load_streaming(const void* source) {
 
 // Copies 16 bytes to shared memory, or writes zeros there and reads nothing.
 __device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(read ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(read ? 16 : 0)
                : "memory");
 }
 
@@ -50,7 +57,8 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t row_address) {
 
 // d += a (16×16) · b (16×8)
 __device__ __forceinline__ void mma(float (&d)[4], const uint4& a, uint32_t b0, uint32_t b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));

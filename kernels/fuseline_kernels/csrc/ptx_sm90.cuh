@@ -23,7 +23,8 @@ __device__ __forceinline__ void publish_barriers() {
 // Returns once the barrier's phase of this parity has completed.
 __device__ __forceinline__ void wait_barrier(uint32_t barrier, uint32_t parity) {
   asm volatile(
-      "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry; }" ::"r"(barrier),
+      "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry; "
+      "}" ::"r"(barrier),
       "r"(parity)
       : "memory");
 }
@@ -36,19 +37,24 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
 __device__ __forceinline__ void arrive_at(uint32_t barrier, uint32_t rank) {
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; "
-      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank)
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(rank)
       : "memory");
 }
 
 // Arrives, and holds the phase open until copies have delivered `bytes`.
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
-__device__ __forceinline__ void bulk_copy(uint32_t destination, const void* source, uint32_t bytes, uint32_t barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
-               "l"(source), "r"(bytes), "r"(barrier)
-               : "memory");
+__device__ __forceinline__ void bulk_copy(uint32_t destination, const void* source, uint32_t bytes,
+                                          uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
+      "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 // One read from L2, delivered to the same place and barrier in each block of the mask.
@@ -56,7 +62,8 @@ __device__ __forceinline__ void bulk_multicast(uint32_t destination, const void*
                                                uint32_t barrier, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1], %2, [%3], %4;" ::"r"(destination), "l"(source), "r"(bytes), "r"(barrier), "h"(blocks)
+      "[%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier), "h"(blocks)
       : "memory");
 }
 
@@ -89,18 +96,21 @@ __device__ __forceinline__ uint64_t describe_operand(uint32_t address, uint32_t 
 }
 
 __device__ __forceinline__ void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_wgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
-// Waits for all committed products, and stops the compiler from reading `d` any earlier.
-template <int kValues>
+// Waits for all but the last kPending commits, and stops the compiler from reading `d` any earlier.
+template <int kPending, int kValues>
 __device__ __forceinline__ void wait_wgmma(float (&d)[kValues]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value));
 }
 
-#define FUSELINE_EIGHT(d, i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FUSELINE_EIGHT(d, i)                                                                  \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
 
 // d = a (64×16, over the warpgroup) · b (16×N) + (accumulate ? d : 0), for N = 64 and N = 128.
 __device__ __forceinline__ void wgmma(float (&d)[32], const uint4& a, uint64_t b, bool accumulate) {
@@ -121,7 +131,8 @@ __device__ __forceinline__ void wgmma(float (&d)[64], const uint4& a, uint64_t b
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
       "{%64, %65, %66, %67}, %68, p, 1, 1, 0; }"
-      : FUSELINE_EIGHT(d, 0), FUSELINE_EIGHT(d, 8), FUSELINE_EIGHT(d, 16), FUSELINE_EIGHT(d, 24), FUSELINE_EIGHT(d, 32), FUSELINE_EIGHT(d, 40), FUSELINE_EIGHT(d, 48), FUSELINE_EIGHT(d, 56)
+      : FUSELINE_EIGHT(d, 0), FUSELINE_EIGHT(d, 8), FUSELINE_EIGHT(d, 16), FUSELINE_EIGHT(d, 24),
+        FUSELINE_EIGHT(d, 32), FUSELINE_EIGHT(d, 40), FUSELINE_EIGHT(d, 48), FUSELINE_EIGHT(d, 56)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int{accumulate}));
 }
 

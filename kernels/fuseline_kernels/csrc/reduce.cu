@@ -16,7 +16,10 @@ __global__ void __launch_bounds__(kThreads)
   const bool exists = feature < layer.out_features;
   const int64_t row_stride = padded_features(layer);
   const int64_t to_second_row = row + 1 < call.rows ? row_stride : 0;
+  const Epilogue<1> epilogue(layer, call, exists ? feature : 0);
   wait_for_previous_kernel();
+  Epilogue<1>::InputScales scales;
+  epilogue.load_input_scales(scales, row);
 
   double totals[4] = {};
   if (exists) {
@@ -39,8 +42,10 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   if (!exists) return;
-  float y[4] = {float(totals[0]), float(totals[1]), float(totals[2]), float(totals[3])};
-  Epilogue<1>(layer, call, feature).finish(y, row);
+  const float sums[4] = {float(totals[0]), float(totals[1]), float(totals[2]), float(totals[3])};
+  float y[4];
+  epilogue.unscale(y, sums, scales);
+  epilogue.finish(y, row);
 }
 
 }  // namespace

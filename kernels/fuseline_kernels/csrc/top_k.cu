@@ -92,7 +92,9 @@ __device__ void store_answer(const Problem& p, int64_t row, const Key* keys) {
 __global__ void __launch_bounds__(kThreads) select_in_segments(const Problem p) {
   __shared__ Key keys[2 * kRound];
   const int64_t row = blockIdx.x;
-  const auto boundary = [&](int segment) { return static_cast<int>(int64_t{p.columns} * segment / p.segments); };
+  const auto boundary = [&](int segment) {
+    return static_cast<int>(int64_t{p.columns} * segment / p.segments);
+  };
   const int found = select(keys, boundary(blockIdx.y), boundary(blockIdx.y + 1), p.k,
                            [&](int column) { return make_key(p.scores[row * p.columns + column], column); });
   if (p.segments == 1) return store_answer(p, row, keys);
@@ -112,7 +114,8 @@ __global__ void __launch_bounds__(kThreads) select_across_segments(const Problem
 cudaError_t top_k(const Target& target, const float* scores, int rows, int columns, int k, int segments,
                   uint64_t* candidates, float* values, int64_t* indices) {
   const Problem problem{scores, candidates, values, indices, columns, k, segments};
-  const cudaError_t status = launch(select_in_segments, target, {dim3(rows, segments), dim3(kThreads)}, problem);
+  const cudaError_t status =
+      launch(select_in_segments, target, {dim3(rows, segments), dim3(kThreads)}, problem);
   if (status || segments == 1) return status;
   return launch(select_across_segments, target, {dim3(rows), dim3(kThreads)}, problem);
 }
