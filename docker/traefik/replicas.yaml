@@ -6,6 +6,7 @@ http:
   services:
     fuseline:
       loadBalancer:
+        serversTransport: fuseline
         # h2c is HTTP/2 without TLS.
         servers:
           - url: h2c://127.0.0.1:50061
@@ -16,3 +17,10 @@ http:
           mode: grpc
           interval: 1s
           timeout: 3s
+  serversTransports:
+    fuseline:
+      # A host that vanishes closes no connection. Without pings its calls would wait out their deadlines.
+      forwardingTimeouts:
+        dialTimeout: 5s
+        readIdleTimeout: 10s
+        pingTimeout: 10s

@@ -9,6 +9,7 @@ from tests.harness import ROOT
 
 DOCKER = ROOT / "docker"
 DASHBOARD = json.loads((DOCKER / "grafana/dashboards/fuseline.json").read_text())
+GPU_GAUGE = re.compile("fuseline_gpu_(?:memory|utilization)")
 
 
 def read_yaml(name):

@@ -14,6 +14,7 @@ from fuseline import Client, InvalidArgumentError, LayerNotFoundError
 from tests.deploy.files import (
     DASHBOARD,
     DOCKER,
+    GPU_GAUGE,
     alert_queries,
     autoscaler_query,
     metrics_in,
@@ -25,7 +26,6 @@ from tests.harness import Server, wait_until
 
 # Longer than the tests, so that the traffic is never out of a query's window.
 QUERIES = panel_queries("10m")
-GPU_GAUGE = re.compile("fuseline_gpu_(memory|utilization)")
 
 
 def call(address, rows, times):
