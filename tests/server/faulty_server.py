@@ -27,6 +27,7 @@ from fuseline_server.__main__ import main
 from fuseline_server.engine import engine
 from fuseline_server.engine.cuda import CudaDevice
 from fuseline_server.engine.device import CpuDevice
+from fuseline_server.engine.express import Express
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.plans import Plan
 from fuseline_server.transports import server
@@ -58,6 +59,11 @@ def run(plan, source, target, rows, real=Plan.run):
     return real(plan, source, target, rows)
 
 
+def takes(express, job, real=Express.takes):
+    """At the gate a call must hold up the runner, and everything else, but not the event loop."""
+    return not (FOLDER / "gate").exists() and real(express, job)
+
+
 def prepare(loader, spec, real=Loader._prepare):
     if (FOLDER / "small-gpu").exists():
         torch.cuda.set_per_process_memory_fraction((128 << 20) / torch.cuda.mem_get_info()[1])
@@ -84,6 +90,7 @@ def bind_loopback(grpc_server, backend, real=server._bind):
 if (FOLDER / "impatient").exists():
     engine._STUCK_SECONDS = 3
 server._bind = bind_loopback
+Express.takes = takes
 Plan.run = run
 Loader._prepare = prepare
 for device in (CpuDevice, CudaDevice):

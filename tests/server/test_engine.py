@@ -12,11 +12,18 @@ import pytest
 import torch
 
 from fuseline_server.engine import plans, registry
-from fuseline_server.engine.device import CpuDevice
+from fuseline_server.engine.device import CpuDevice, CpuStream
 from fuseline_server.engine.devices import open_device
 from fuseline_server.engine.engine import Engine
 from fuseline_server.engine.requests import Operation, Request, Result
-from fuseline_server.errors import CallAborted, Cancelled, InvalidRequest, Unavailable, VersionMismatch
+from fuseline_server.errors import (
+    CallAborted,
+    Cancelled,
+    DeadlineExceeded,
+    InvalidRequest,
+    Unavailable,
+    VersionMismatch,
+)
 from fuseline_server.layers import LayerSpec
 from fuseline_server.metrics import Metrics
 from fuseline_server.settings import Settings
@@ -69,6 +76,10 @@ class LateDevice(CpuDevice):
         self.moving = threading.Event()
         self.moving.set()
         self.upload, self.compute, self.download = (LateStream(self.moving) for _ in range(3))
+
+    def bind_express(self):
+        # Its kernels run as they are queued, so the upload before them must too.
+        return CpuStream(), LateStream(self.moving)
 
     def synchronize(self):
         for stream in (self.upload, self.download):
@@ -125,7 +136,8 @@ def test_a_random_mix_of_requests_each_gets_its_own_answer(monkeypatch, make_dev
     weights = {"a": integers(24, 1024), "b": integers(40, 1024)}
 
     def run(plan, source, target, rows):
-        if rows > 20 and random.random() < 0.3:
+        on_loop = threading.current_thread() is threading.main_thread()
+        if (rows > 20 or on_loop) and random.random() < 0.3:
             raise torch.OutOfMemoryError
         return real_run(plan, source, target, rows)
 
@@ -203,7 +215,7 @@ def test_a_small_call_does_not_wait_for_the_whole_of_a_large_one(monkeypatch):
             device.moving.clear()
             large, small = (
                 submit(engine, "large", integers(5000, 8))[0],
-                submit(engine, "small", integers(8))[0],
+                submit(engine, "small", integers(70, 8))[0],
             )
             order = []
             for future in (large, small):
@@ -212,6 +224,63 @@ def test_a_small_call_does_not_wait_for_the_whole_of_a_large_one(monkeypatch):
             await asyncio.gather(large, small)
             assert order == [small, large]
             assert engine.batches("large") == 50
+
+    asyncio.run(main())
+
+
+def test_small_calls_wait_for_one_batch_then_share_the_next_and_the_abandoned_are_not_run():
+    weight, x = integers(4, 8), integers(10, 8)
+
+    async def main():
+        device = LateDevice()
+        async with running(device, a=weight, b=-weight) as engine:
+            device.moving.clear()
+            calls = [submit(engine, "a", x[0])]
+            engine.flush()
+            calls += [submit(engine, "ab"[row % 2], x[row]) for row in range(1, 10)]
+            cancelled, job = submit(engine, "a", x)
+            job.cancel()
+            late, _ = submit(engine, "b", x, deadline=0)
+            await asyncio.sleep(0.01)
+            assert not any(future.done() for future, _ in calls)
+            device.moving.set()
+            for row, (future, _) in enumerate(calls):
+                np.testing.assert_array_equal(await future, [(-1) ** row * weight @ x[row]])
+            assert isinstance(await cancelled, Cancelled)
+            assert isinstance(await late, DeadlineExceeded)
+            assert (engine.batches("a"), engine.batches("b"), engine.admission.bytes) == (2, 1, 0)
+
+    asyncio.run(main())
+
+
+def test_a_small_batch_that_never_ends_loses_the_device(monkeypatch):
+    monkeypatch.setattr("fuseline_server.engine.engine._STUCK_SECONDS", 0.05)
+
+    async def main():
+        device = LateDevice()
+        async with running(device, fc=integers(4, 8)) as engine:
+            device.moving.clear()
+            assert isinstance(await submit(engine, "fc", integers(8))[0], Unavailable)
+            assert engine.lost.is_set()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_kept_result_outlives_later_batches(rows):
+    weight, x, kept = integers(4, 8), integers(rows, 8), []
+
+    async def main():
+        async with running(CpuDevice(), fc=weight) as engine:
+            engine.submit(
+                Request(Operation.DENSE, ("fc",), x), lambda result: kept.extend([result, result.keep()])
+            )
+            await until(lambda: kept)
+            for _ in range(3):
+                await submit(engine, "fc", -x)[0]
+            result, release = kept
+            np.testing.assert_array_equal(result.outputs, [x @ weight.T])
+            release()
 
     asyncio.run(main())
 

@@ -93,6 +93,14 @@ def test_a_signal_during_the_load_exits_at_once(tmp_path):
         assert server.wait() == 0
 
 
+def test_a_device_lost_to_a_small_call_fails_it_and_exits(tmp_path):
+    with FaultyServer(tmp_path) as server, Stubs(server.address) as stubs:
+        stubs.put("sticky", W)
+        with refused("UNAVAILABLE", "lost its device"):
+            stubs.dense("sticky", X)
+        assert server.wait() == 1
+
+
 def test_a_device_lost_while_idle_is_noticed(tmp_path):
     with FaultyServer(tmp_path) as server, server.switch("lost"):
         assert server.wait() == 1

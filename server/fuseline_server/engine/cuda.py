@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from fuseline_kernels import kernel_path
-from fuseline_server.engine.device import Event
+from fuseline_server.engine.device import Event, Stream
 from fuseline_server.engine.driver import NOT_READY, Driver, DriverError
 from fuseline_server.engine.requests import Array
 
@@ -71,16 +71,24 @@ class CudaDevice:
         self.kernel_path: str = kernel_path(device)
         self.total_memory: int = properties.total_memory
         self.slice_products = 1 << 39
+        self.express_weights = 1 << 28
 
         driver = self._driver = Driver(device.index)
         self.upload = CudaStream(driver, self._new_stream(), driver.copy_to_device)
         self.download = CudaStream(driver, self._new_stream(), driver.copy_to_host)
-        # Calls outrank the kernels that prepare a layer.
+        # Calls outrank the kernels that prepare a layer, and small calls outrank large ones.
         self.compute = CudaStream(driver, self._new_stream(priority=-1), driver.copy_to_device)
         self._loader_stream = self._new_stream()
 
     def bind_runner(self) -> None:
         self._bind(self.compute.torch_stream)
+
+    def bind_express(self) -> tuple[Stream, Stream]:
+        stream, driver = self._new_stream(priority=-2), self._driver
+        self._bind(stream)
+        return CudaStream(driver, stream, driver.copy_to_device), CudaStream(
+            driver, stream, driver.copy_to_host
+        )
 
     def bind_loader(self) -> None:
         self._bind(self._loader_stream)

@@ -46,6 +46,8 @@ class Device(Protocol):
     total_memory: int
     slice_products: int
     """About how many multiplications a batch may hold before other layers have waited too long."""
+    express_weights: int
+    """The most weights whose product with a few rows is so quick that the event loop may see to it."""
 
     @property
     def upload(self) -> Stream: ...
@@ -58,6 +60,9 @@ class Device(Protocol):
 
     def bind_runner(self) -> None:
         """Send this thread's torch work to `compute`."""
+
+    def bind_express(self) -> tuple[Stream, Stream]:
+        """Send this thread's torch work to a stream of its own. Returns it as it copies up, and down."""
 
     def bind_loader(self) -> None:
         """Send this thread's torch work to a stream of its own, so that it does not hold up calls."""
@@ -109,10 +114,14 @@ class CpuDevice:
         self.kernel_path = "cpu"
         self.total_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.slice_products = 1 << 32
+        self.express_weights = 1 << 18
         self.upload = self.compute = self.download = CpuStream()
 
     def bind_runner(self) -> None:
         pass
+
+    def bind_express(self) -> tuple[Stream, Stream]:
+        return self.upload, self.download
 
     def bind_loader(self) -> None:
         pass

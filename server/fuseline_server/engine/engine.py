@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from fuseline_server.engine.admission import Admission
-from fuseline_server.engine.buffers import Buffers
+from fuseline_server.engine.buffers import Buffers, HostBuffer
 from fuseline_server.engine.device import Device
+from fuseline_server.engine.express import Express
 from fuseline_server.engine.jobs import Job
 from fuseline_server.engine.library import Library
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.plans import Planner
 from fuseline_server.engine.registry import Registry
-from fuseline_server.engine.requests import Array, Callback, Request, Result
+from fuseline_server.engine.requests import Array, Callback, Lease, Request, Result
 from fuseline_server.engine.runner import Completion, Runner
 from fuseline_server.errors import Overloaded, ServerError, Unavailable
 from fuseline_server.metrics import Metrics
@@ -50,6 +52,7 @@ class Engine:
         registry = Registry()
         self._planner = Planner(registry, device.slice_products)
         self._runner = Runner(device, self._buffers, on_completion, on_loss)
+        self._express = Express(device, self._deliver, self._runner.submit, self._give_up)
         loader = Loader(device, self._buffers, on_loss)
         self.library = Library(registry, self._planner, loader, metrics, device.total_memory)
 
@@ -74,11 +77,17 @@ class Engine:
             raise Unavailable(self._refusal)
         job = Job(request, self._planner, callback)
         self.admission.admit(job, request.max_output_bytes)
-        if job.rows:
-            self._runner.submit(job)
-        else:
+        if not job.rows:
             self._loop.call_soon(self._deliver, Completion([job], [], None))
+        elif self._express.takes(job):
+            self._express.submit(job)
+        else:
+            self._runner.submit(job)
         return job
+
+    def flush(self) -> None:
+        """Start the small calls just submitted now, not at the loop's next turn. Callbacks come later."""
+        self._express.flush()
 
     async def pin(self, region: Array) -> None:
         """Let requests use this memory in place. It must stay mapped until `unpin` has returned."""
@@ -103,13 +112,14 @@ class Engine:
 
     def stop(self) -> None:
         self._runner.stop()
+        self._express.stop()
         if self._watchdog is not None:
             self._watchdog.cancel()
 
     async def _watch_runner(self) -> None:
         """A hung GPU raises no error. Seconds are counted, not read, so that a paused process is spared."""
         seen, still = -1, 0
-        while still < _STUCK_SECONDS:
+        while max(still, self._express.waited_seconds) < _STUCK_SECONDS:
             await asyncio.sleep(1)
             progress = self._runner.progress
             seen, still = progress, still + 1 if progress == seen else 0
@@ -121,12 +131,17 @@ class Engine:
         jobs, buffers, timing = completion
         if timing is not None:
             self._metrics.record_batch(*timing, [job.queue_seconds for job in jobs])
+        lease = Lease(partial(self._give_back, buffers)) if buffers else None
         for job in jobs:
             outcome = job.error or Result(
-                job.outputs, job.plan.versions, job.queue_seconds, job.compute_seconds
+                job.outputs, job.plan.versions, job.queue_seconds, job.compute_seconds, lease
             )
             self._answer(job, outcome)
             job.release()
+        if lease is not None:
+            lease.release()
+
+    def _give_back(self, buffers: list[HostBuffer]) -> None:
         for buffer in buffers:
             self._buffers.host.give(buffer)
 

@@ -52,6 +52,8 @@ class Plan:
             self.output_dtypes = (request.input.dtype if request.dtype is None else request.dtype,)
         self.output_row_sizes = tuple(self.width * dtype.itemsize for dtype in self.output_dtypes)
         self.output_row_bytes = sum(self.output_row_sizes)
+        self.row_bytes = max(self.input_row_bytes, self.output_row_bytes)
+        self.weights: int = sum(layer.module.in_features * layer.module.out_features for layer in layers)
         self.inner_row_bytes: int = sum(4 * layer.module.out_features for layer in layers[:-1])
         self.batch_rows = self._batch_rows(products)
 
@@ -59,8 +61,7 @@ class Plan:
         modules = [layer.module for layer in self.layers]
         widest = max(self.output_row_bytes, *(4 * module.in_features for module in modules))
         rows = max(1, *(min(size // widest, count) for size, count in _BATCH_BOUNDS))
-        weights = sum(module.in_features * module.out_features for module in modules)
-        rows = min(rows, max(FEW_ROWS, products // weights), 4 * FEW_ROWS if self.few else rows)
+        rows = min(rows, max(FEW_ROWS, products // self.weights), 4 * FEW_ROWS if self.few else rows)
         return int(rows - rows % _TILE_ROWS if rows > _TILE_ROWS else rows)
 
     def run(self, source: DeviceBuffer, target: DeviceBuffer | None, rows: int) -> Sequence[torch.Tensor]:

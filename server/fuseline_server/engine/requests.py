@@ -50,6 +50,19 @@ class Request:
     """Without `out`, the most that the transport can send back; 0 means what fits in one message."""
 
 
+class Lease:
+    """Counts who still reads a batch's output buffers."""
+
+    def __init__(self, give_back: Callable[[], object]) -> None:
+        self.holders = 1
+        self._give_back = give_back
+
+    def release(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            self._give_back()
+
+
 @dataclass(slots=True)
 class Result:
     outputs: tuple[Array, ...]
@@ -60,6 +73,15 @@ class Result:
     versions: tuple[str, ...]
     queue_seconds: float
     compute_seconds: float
+    lease: Lease | None = None
+
+    def keep(self) -> Callable[[], None]:
+        """Let `outputs`, as read after this, outlive the callback. Call the result once, on the loop."""
+        if self.lease is None:
+            self.outputs = tuple([output.copy() for output in self.outputs])
+            return lambda: None
+        self.lease.holders += 1
+        return self.lease.release
 
 
 Callback: TypeAlias = Callable[[Result | ServerError], None]
