@@ -19,7 +19,7 @@ from fuseline.v1 import fuseline_pb2 as pb
 
 Response = TypeVar("Response", bound=Message)
 
-_UPLOAD_MESSAGES_AHEAD = 2
+_UPLOAD_MESSAGES_AHEAD = 4
 
 
 class Control:
@@ -48,16 +48,12 @@ class Control:
         request = pb.DeleteLayerRequest(name=name)
         self._unary(SERVICE + "DeleteLayer", request, pb.DeleteLayerResponse, deadline, patience=0.0)
 
-    def put_layer(
-        self, requests: Iterator[pb.PutLayerRequest], deadline: float, wanted: Future[None]
-    ) -> pb.Layer:
+    def put_layer(self, requests: Iterator[bytes], deadline: float, wanted: Future[None]) -> pb.Layer:
         """Upload. `requests` is run on this thread. An exception from it, or the end of `wanted`, cancels."""
         with GATE.visit():
             return self._upload(requests, deadline, wanted)
 
-    def _upload(
-        self, requests: Iterator[pb.PutLayerRequest], deadline: float, wanted: Future[None]
-    ) -> pb.Layer:
+    def _upload(self, requests: Iterator[bytes], deadline: float, wanted: Future[None]) -> pb.Layer:
         queued: SimpleQueue[bytes | None] = SimpleQueue()
         room = threading.Semaphore(_UPLOAD_MESSAGES_AHEAD)
 
@@ -78,7 +74,7 @@ class Control:
                 room.acquire()
                 if upload.done():
                     break
-                queued.put(request.SerializeToString())
+                queued.put(request)
             queued.put(None)
             if upload.code() != grpc.StatusCode.OK:
                 raise self._error(upload)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline import arrays, codec
+from fuseline import arrays, codec, weight_messages
 from fuseline.codec import Array
 from fuseline.errors import InvalidArgumentError, ResourceExhaustedError
 from fuseline.operands import checked_name
@@ -27,8 +27,8 @@ class Upload:
     precision: str
     replace: bool
 
-    def requests(self, limit: int, progress: Callable[[int], object] | None) -> Iterator[pb.PutLayerRequest]:
-        """The messages, each under `limit` bytes. Wrong arguments raise here, before the first is made."""
+    def requests(self, limit: int, progress: Callable[[int], object] | None) -> Iterator[bytes]:
+        """The serialised messages, each under `limit` bytes. Wrong arguments raise here, before the first."""
         weight = self.weight
         if len(getattr(weight, "shape", ())) != 2:
             weight = arrays.to_numpy(weight, "the weight")
@@ -47,15 +47,15 @@ class Upload:
             )
         piece = min(_MESSAGE_BYTES, limit // 2)
 
-        def messages() -> Iterator[pb.PutLayerRequest]:
-            yield header
+        def messages() -> Iterator[bytes]:
+            yield header.SerializeToString()
             for start in range(0, shape[0], step):
                 block = (
                     _converted(weight[start : min(start + step, shape[0])], "the weight") if start else first
                 )
                 data = codec.bytes_of(block)
                 for offset in range(0, len(data), piece):
-                    yield pb.PutLayerRequest(weight_data=bytes(data[offset : offset + piece]))
+                    yield weight_messages.pack(data[offset : offset + piece])
                     if progress is not None:
                         progress(min(piece, len(data) - offset))
 

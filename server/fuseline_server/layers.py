@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
+import xxhash
 
 from fuseline_kernels import WeightSource
 from fuseline_server.errors import InvalidRequest
@@ -33,6 +34,8 @@ class LayerSpec:
     epilogue: str = "y"
     precision: str = "high"
     origin: Origin = Origin.UPLOAD
+    weight_hash: xxhash.xxh3_64 | None = None
+    """Of the weight's bytes, where they were hashed as they came."""
 
 
 def quote(text: str) -> str:

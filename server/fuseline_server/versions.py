@@ -16,8 +16,8 @@ class VersionedWeight:
 
     def __init__(self, spec: LayerSpec) -> None:
         self._spec = spec
-        self._hash = xxhash.xxh3_64()
-        self._hashed_rows = 0
+        self._hash = spec.weight_hash or xxhash.xxh3_64()
+        self._hashed_rows = spec.weight.shape[0] if spec.weight_hash else 0
         self.shape = spec.weight.shape
         self.dtype = spec.weight.dtype
 

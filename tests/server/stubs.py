@@ -6,6 +6,7 @@ import itertools
 import grpc
 import numpy as np
 import pytest
+import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fuseline import codec
@@ -23,6 +24,15 @@ def unique_name():
 def integers(*shape, seed=0, dtype=np.float32):
     """Small whole numbers, whose products and sums are exact on every device."""
     return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)
+
+
+class Weight:
+    def __init__(self, array):
+        self.tensor = torch.from_numpy(array)
+        self.shape, self.dtype = array.shape, self.tensor.dtype
+
+    def rows(self, start, stop):
+        return self.tensor[start:stop]
 
 
 @contextlib.contextmanager

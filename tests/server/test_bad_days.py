@@ -143,13 +143,16 @@ def test_calls_go_on_while_a_layer_is_prepared_and_an_abandoned_one_never_serves
 def test_an_upload_abandoned_half_way_frees_its_spool(server, stubs):
     name, process = layer(stubs, "plain"), psutil.Process(server.pid)
     weight, never = np.zeros((1 << 14, 1024), np.float32), queue.SimpleQueue()
+    before = server.metric("fuseline_gpu_memory_reserved_bytes")
 
     def spools():
+        if server.metric("fuseline_serving_on_cpu") == 0:
+            return server.metric("fuseline_gpu_memory_reserved_bytes") >= before + weight.nbytes
         return [path for path in _open_paths(process) if "(deleted)" in path and "/fl-" in path]
 
     half = itertools.islice(upload_messages(name, weight, replace=True), 50)
     upload = stubs.rpc.PutLayer.future(itertools.chain(half, iter(never.get, None)))
-    wait_until(spools, what="the upload to reach the disk")
+    wait_until(spools, what="the upload to reach the disk or the GPU")
     upload.cancel()
     never.put(None)
     wait_until(lambda: not spools(), what="the spool to be closed")

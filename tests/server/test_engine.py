@@ -27,7 +27,7 @@ from fuseline_server.errors import (
 from fuseline_server.layers import LayerSpec
 from fuseline_server.metrics import Metrics
 from fuseline_server.settings import Settings
-from tests.server.stubs import integers
+from tests.server.stubs import Weight, integers
 
 
 class LateStream:
@@ -84,15 +84,6 @@ class LateDevice(CpuDevice):
     def synchronize(self):
         for stream in (self.upload, self.download):
             stream.catch_up(len(stream.copies))
-
-
-class Weight:
-    def __init__(self, array):
-        self.tensor = torch.from_numpy(array)
-        self.shape, self.dtype = array.shape, self.tensor.dtype
-
-    def rows(self, start, stop):
-        return self.tensor[start:stop]
 
 
 @contextlib.asynccontextmanager

@@ -6,6 +6,7 @@ None of these takes more than its own share of the GPU, so they can run side by 
 import numpy as np
 import pytest
 
+from fuseline_server.catalog import StateFolder
 from tests.harness import run_server, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.roads import ROADS, Road
@@ -72,6 +73,20 @@ def test_copies_that_overlap_the_kernels_carry_the_right_rows(server, stubs, row
             for call, y in zip(calls, expected * 2, strict=True):
                 assert np.array_equal(call.result(), y), kind
     stubs.delete(name)
+
+
+def test_a_large_file_and_a_large_upload_agree_and_leave_no_copy_on_the_gpu(start_server, tmp_path):
+    weight, x = integers(4099, 4099, dtype=np.float16), integers(4099)
+    np.save(tmp_path / "fc.npy", weight)
+    from_file, uploaded = start_server(tmp_path / "fc.npy"), start_server("--state-dir", tmp_path / "state")
+    with Stubs(from_file.address) as first, Stubs(uploaded.address) as second:
+        layer = second.put("fc", weight)
+        assert first.layers()["fc"].version == layer.version
+        for server, stubs in ((from_file, first), (uploaded, second)):
+            wait_until(lambda server=server: reserved(server) < 1.5 * layer.resident_bytes)
+            np.testing.assert_array_equal(stubs.matvec("fc", x), weight.astype(np.float32) @ x)
+    (stored,) = StateFolder.read(tmp_path / "state")
+    assert np.array_equal(stored.weight.rows(0, len(weight)), weight)
 
 
 def test_a_failed_kernel_build_stops_the_server(tmp_path):

@@ -5,10 +5,12 @@ import psutil
 import pytest
 import torch
 
-from fuseline import codec
+from fuseline import codec, weight_messages
 from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_server.layers import LayerSpec
+from fuseline_server.versions import VersionedWeight
 from tests.harness import wait_until
-from tests.server.stubs import Stubs, header, integers, refused, unique_name, upload_messages
+from tests.server.stubs import Stubs, Weight, header, integers, refused, unique_name, upload_messages
 
 W, B, X = integers(5, 8), integers(5), integers(8)
 MIB = 1 << 20
@@ -45,10 +47,21 @@ def test_a_small_weight_may_come_whole_in_the_header(stubs, as_values):
     np.testing.assert_array_equal(stubs.dense(name, X), W @ X)
 
 
+@pytest.mark.parametrize("size", [0, 1, 126, 127, 128, 129, 16383, 16384, 1 << 21])
+def test_weight_bytes_are_framed_as_protobuf_does(size):
+    payload = np.random.default_rng(size).bytes(size)
+    message = pb.PutLayerRequest(weight_data=payload).SerializeToString()
+    assert weight_messages.pack(memoryview(payload)) == message
+    assert weight_messages.unpack(message) == payload
+    assert weight_messages.unpack(message[:-1]) is None
+    assert weight_messages.unpack(message + b"\x18\x01") is None
+
+
 def test_a_weight_too_large_for_the_memory_spool_arrives_whole(stubs):
     weight, x = integers(4100, 4100), integers(4100)
     name = stubs.new_layer(weight)
     np.testing.assert_array_equal(stubs.matvec(name, x), weight @ x)
+    assert stubs.layers()[name].version == VersionedWeight(LayerSpec(name, Weight(weight))).version()
     stubs.delete(name)
 
 

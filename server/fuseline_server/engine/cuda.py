@@ -1,6 +1,8 @@
 """The GPU as a `Device`: uploads, kernels and downloads on three streams, so that they overlap."""
 
 import mmap
+import threading
+import weakref
 from collections.abc import Callable
 from ctypes import byref, c_float, c_void_p
 from typing import Any, Self
@@ -79,6 +81,8 @@ class CudaDevice:
         # Calls outrank the kernels that prepare a layer, and small calls outrank large ones.
         self.compute = CudaStream(driver, self._new_stream(priority=-1), driver.copy_to_device)
         self._loader_stream = self._new_stream()
+        self._lending = threading.Lock()
+        self._loan: Callable[[], torch.Tensor | None] = lambda: None
 
     def bind_runner(self) -> None:
         self._bind(self.compute.torch_stream)
@@ -98,6 +102,18 @@ class CudaDevice:
         # could be the workspace of a kernel that is still running, and an upload would overwrite it.
         with torch.cuda.stream(self.upload.torch_stream):
             return torch.empty(size, dtype=torch.uint8, device=self.torch_device)
+
+    def borrow(self, size: int) -> torch.Tensor | None:
+        # One loan at a time, which leaves room for its layer, for other uploads and for batches.
+        with self._lending:
+            if self._loan() is not None or size > torch.cuda.mem_get_info(self.torch_device)[0] // 4:
+                return None
+            try:
+                loan = torch.empty(size, dtype=torch.uint8, device=self.torch_device)
+            except torch.OutOfMemoryError:
+                return None
+            self._loan = weakref.ref(loan)
+            return loan
 
     def pin(self, region: Array) -> None:
         # Fresh pages are most of the cost, and the driver would fault them in while other calls to it wait.

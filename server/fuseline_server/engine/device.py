@@ -70,6 +70,9 @@ class Device(Protocol):
     def allocate(self, size: int) -> torch.Tensor:
         """Bytes that any of the streams may use at once."""
 
+    def borrow(self, size: int) -> torch.Tensor | None:
+        """Bytes that are not host memory, if the device can easily spare them for a while."""
+
     def pin(self, region: Array) -> None:
         """Let the device reach host bytes that nobody uses yet. Raises MemoryError."""
 
@@ -128,6 +131,9 @@ class CpuDevice:
 
     def allocate(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8)
+
+    def borrow(self, size: int) -> torch.Tensor | None:
+        return None
 
     def pin(self, region: Array) -> None:
         pass

@@ -10,6 +10,7 @@ from typing import Protocol
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.plans import Planner
 from fuseline_server.engine.registry import Registry, ResidentLayer
+from fuseline_server.engine.spool import Spool
 from fuseline_server.errors import LayerExists, LayerReadOnly, LimitExceeded, Overloaded
 from fuseline_server.layers import LayerSpec, Origin, check_name
 from fuseline_server.metrics import Metrics
@@ -71,6 +72,17 @@ class Library:
             raise LayerExists(f"layer '{name}' already exists; set replace to swap it")
         else:
             _check_writable(old)
+
+    def discard(self, spool: Spool) -> None:
+        """Give back what an upload waited in, in the background."""
+
+        async def close() -> None:
+            # Deleting a large file takes a while.
+            await asyncio.to_thread(spool.close)
+            if spool.on_gpu:
+                await self._loader.trim()
+
+        self._in_background(close())
 
     async def put(self, spec: LayerSpec, replace: bool) -> ResidentLayer:
         """Until the new layer is prepared and stored, the old one serves; any failure leaves it so."""

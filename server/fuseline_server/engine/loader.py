@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fuseline_kernels import FEW_ROWS, FusedLinear
+from fuseline_kernels import FEW_ROWS, FusedLinear, WeightSource
+from fuseline_kernels.weights import Weights
 from fuseline_server.allocator import return_free_pages
 from fuseline_server.engine.buffers import Buffers
 from fuseline_server.engine.device import Device, is_out_of_memory
@@ -17,6 +18,8 @@ from fuseline_server.layers import LayerSpec
 from fuseline_server.versions import VersionedWeight
 
 logger = logging.getLogger(__name__)
+
+_STAGED_BYTES = 32 << 20
 
 
 class Loader:
@@ -62,15 +65,32 @@ class Loader:
     def _prepare(self, spec: LayerSpec) -> ResidentLayer:
         device = self._device.torch_device
         weight = VersionedWeight(spec)
+        source = self._staged(weight)
         module = FusedLinear(
-            weight, spec.bias, spec.epilogue, dict(spec.vectors), spec.precision, device=device
+            source, spec.bias, spec.epilogue, dict(spec.vectors), spec.precision, device=device
         )
+        if source is not weight:
+            # Or the next layer would be carved from it, and keep all of it.
+            del source
+            self._device.trim()
         # CUDA loads a kernel at its first launch. No caller should pay for that, or find that it fails.
         x = torch.zeros(1, module.in_features, device=device)
         for total_rows in (1, FEW_ROWS + 1) if device.type == "cuda" else (1,):
             module(x, total_rows=total_rows)
         module.top_k(x, 1)[0].cpu()
         return ResidentLayer(spec.name, weight.version(), spec.origin, module)
+
+    def _staged(self, weight: WeightSource) -> WeightSource | torch.Tensor:
+        """Packing reads a weight twice. If the GPU can spare the room, a large one is fetched only once."""
+        weights = Weights(weight)
+        size = weights.out_features * weights.in_features * weights.dtype.itemsize
+        loan = self._device.borrow(size) if size > _STAGED_BYTES else None
+        if loan is None:
+            return weight
+        staged = loan.view(weights.dtype).view(weights.out_features, weights.in_features)
+        for start, block in weights.blocks(staged.device):
+            staged[start : start + len(block)] = block
+        return staged
 
     def _trim(self) -> None:
         self._buffers.device.shrink(0)

@@ -1,52 +1,113 @@
 """An upload's weight while it arrives, as a `WeightSource`."""
 
 import errno
+import mmap
 import tempfile
 import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import torch
+import xxhash
 
+from fuseline_server.engine.device import Device
 from fuseline_server.errors import Overloaded
 
 _IN_MEMORY_BYTES = 32 << 20
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+# Neither a message's bytes nor the file's are written to.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
 
 class Spool:
-    """Large weights go to a file without a name, so that not even `kill -9` leaves anything behind."""
+    """Small weights wait in host memory, and large ones on the GPU if it has room to spare.
 
-    def __init__(self, shape: tuple[int, int], dtype: torch.dtype, folder: Path | None) -> None:
+    Otherwise they go to a file without a name, so that not even `kill -9` leaves anything behind.
+    Every method blocks, and may be called on any thread.
+    """
+
+    def __init__(self, shape: tuple[int, int], dtype: torch.dtype) -> None:
         self.shape = shape
         self.dtype = dtype
-        where = None if folder is None else str(folder)
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=where)  # noqa: SIM115
-        # An abandoned upload is closed while another thread may still be reading or writing it.
+        self.size = shape[0] * shape[1] * dtype.itemsize
+        self.hash = xxhash.xxh3_64()
+        """Of the bytes so far, for the layer's version."""
+        self.on_gpu = False
+        self._place: torch.Tensor | IO[bytes] | None = None
+        self._filled = 0
+        self._closed = False
+        # An abandoned upload is closed while another thread may still be opening, reading or writing it.
         self._lock = threading.Lock()
 
-    def append(self, data: bytes) -> None:
+    def open(self, device: Device, folder: Path | None) -> None:
         with self._lock:
-            try:
-                self._file.write(data)
-                self._file.flush()
-            except OSError as error:
-                if error.errno in _DISK_FULL:
-                    raise Overloaded("the server's disk is full, so the upload cannot be kept") from None
-                raise
+            if self._closed:
+                return
+            if self.size <= _IN_MEMORY_BYTES:
+                self._place = torch.empty(self.size, dtype=torch.uint8)
+                return
+            self._place = device.borrow(self.size)
+            self.on_gpu = self._place is not None
+            if not self.on_gpu:
+                with _refusing_a_full_disk():
+                    self._place = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+
+    def append(self, data: memoryview) -> None:
+        with self._lock:
+            place, start = self._opened(), self._filled
+            self._filled += len(data)
+            self.hash.update(data)
+            if isinstance(place, torch.Tensor):
+                _copy(place[start : self._filled], data)
+                return
+            with _refusing_a_full_disk():
+                while data:
+                    data = data[place.write(data) :]
 
     def rows(self, start: int, stop: int) -> torch.Tensor:
-        row_bytes = self.shape[1] * self.dtype.itemsize
-        block = torch.empty(stop - start, row_bytes, dtype=torch.uint8)
+        row_bytes = self.size // self.shape[0]
+        first, size = start * row_bytes, (stop - start) * row_bytes
         with self._lock:
-            self._file.seek(start * row_bytes)
-            self._file.readinto(block.numpy().data)
-        return block.view(self.dtype)
+            place = self._opened()
+            if isinstance(place, torch.Tensor):
+                block = place[first : first + size]
+            else:
+                # Mapped, since reading would also fault in as many fresh pages. It goes with the tensor.
+                skip = first % mmap.ALLOCATIONGRANULARITY
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                pages = mmap.mmap(place.fileno(), skip + size, flags, mmap.PROT_READ, offset=first - skip)
+                block = torch.frombuffer(pages, dtype=torch.uint8, offset=skip)
+        return block.view(self.dtype).view(stop - start, self.shape[1])
 
     def close(self) -> None:
         with self._lock:
-            try:
-                self._file.close()
-            except OSError as error:
-                # Closing retries the write that a full disk refused, and closes the file anyway.
-                if error.errno not in _DISK_FULL:
-                    raise
+            place, self._place, self._closed = self._place, None, True
+            if place is not None and not isinstance(place, torch.Tensor):
+                place.close()
+
+    def _opened(self) -> torch.Tensor | IO[bytes]:
+        if self._place is None:
+            raise ValueError("the upload was abandoned")
+        return self._place
+
+
+def _copy(target: torch.Tensor, data: memoryview) -> None:
+    if data and target.is_cuda:
+        target.copy_(torch.frombuffer(data, dtype=torch.uint8))
+    elif data:
+        # torch would start a team of threads for each thread that calls it.
+        target.numpy()[:] = data
+
+
+@contextmanager
+def _refusing_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _DISK_FULL:
+            raise Overloaded("the server's disk is full, so the upload cannot be kept") from None
+        raise

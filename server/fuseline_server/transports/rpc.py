@@ -38,7 +38,7 @@ class Rpc:
         self.method = ""
         """The method that it is counted under. A behaviour may name another than its handler's."""
 
-    async def read(self, kind: type[M]) -> M | None:
+    async def read_bytes(self) -> bytes | None:
         """The next message, or None if the client has sent its last."""
         data = await self.context.read()
         if not isinstance(data, bytes):
@@ -49,16 +49,13 @@ class Rpc:
             except Exception:
                 raise Cancelled("the caller has gone") from None
             return None
-        try:
-            return kind.FromString(data)
-        except DecodeError:
-            raise InvalidRequest(f"the request is not a valid {kind.DESCRIPTOR.name} message") from None
+        return data
 
     async def read_first(self, kind: type[M]) -> M:
-        message = await self.read(kind)
-        if message is None:
+        data = await self.read_bytes()
+        if data is None:
             raise InvalidRequest(f"expected a {kind.DESCRIPTOR.name} message, got none")
-        return message
+        return parse(kind, data)
 
     def compute(self, request: Request, reply: Callable[[Result], T]) -> "asyncio.Future[T]":
         """Submit to the engine. `reply` must copy what it needs, since the result's memory is reused."""
@@ -79,6 +76,13 @@ class Rpc:
         job = self.backend.engine.submit(request, answer)
         future.add_done_callback(lambda _: job.cancel())
         return future
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the request is not a valid {kind.DESCRIPTOR.name} message") from None
 
 
 Behaviour: TypeAlias = Callable[[Rpc], Awaitable[Message]]

@@ -124,6 +124,7 @@ def _options(backend: Backend) -> list[tuple[str, int]]:
         # Peers that vanish are found and dropped, and clients may check on the server likewise.
         ("grpc.keepalive_time_ms", 30_000),
         ("grpc.keepalive_timeout_ms", 20_000),
+        ("grpc.http2.ping_timeout_ms", 20_000),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),

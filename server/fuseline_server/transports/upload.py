@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 
-from fuseline import codec
+from fuseline import codec, weight_messages
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_kernels import Epilogue, EpilogueError
 from fuseline_server.engine.plans import TORCH_DTYPES
@@ -15,7 +15,7 @@ from fuseline_server.engine.spool import Spool
 from fuseline_server.errors import DeadlineExceeded, InvalidRequest
 from fuseline_server.layers import LayerSpec, check_name, quote
 from fuseline_server.transports.backend import Backend
-from fuseline_server.transports.rpc import Rpc
+from fuseline_server.transports.rpc import Rpc, parse
 from fuseline_server.transports.tensors import decode
 
 _UPLOADS_AT_ONCE = 8
@@ -36,46 +36,58 @@ class Uploads:
     async def receive(self, rpc: Rpc) -> ResidentLayer:
         self._engine.check_serving()
         async with self._places:
-            first = await _next(rpc)
-            if first is None or not first.HasField("header"):
+            first = parse(pb.PutLayerRequest, await _next(rpc) or b"")
+            if not first.HasField("header"):
                 raise InvalidRequest("expected an upload to begin with its header")
-            header = first.header
+            header, library = first.header, self._engine.library
             rpc.layer = header.name
             check_name(header.name)
-            spool = Spool(*_weight_layout(header.weight), self._folder)
+            spool = Spool(*_weight_layout(header.weight))
+            spec = _spec(header, spool)
+            library.check_put(spec.name, header.replace, 2 * math.prod(spool.shape))
             try:
-                spec = _spec(header, spool)
-                self._engine.library.check_put(spec.name, header.replace, 2 * math.prod(spool.shape))
+                await asyncio.to_thread(spool.open, self._engine.device, self._folder)
                 await _fill(spool, header.weight, rpc)
-                return await self._engine.library.put(spec, header.replace)
+                return await library.put(spec, header.replace)
             finally:
-                # Deleting a large file takes a while.
-                asyncio.get_running_loop().run_in_executor(None, spool.close)
+                library.discard(spool)
 
 
-async def _next(rpc: Rpc) -> pb.PutLayerRequest | None:
+async def _next(rpc: Rpc) -> bytes | None:
     try:
         async with asyncio.timeout(_SILENCE_SECONDS):
-            return await rpc.read(pb.PutLayerRequest)
+            return await rpc.read_bytes()
     except TimeoutError:
         raise DeadlineExceeded(f"the upload sent nothing for {_SILENCE_SECONDS:.0f} seconds") from None
 
 
 async def _fill(spool: Spool, weight: pb.Tensor, rpc: Rpc) -> None:
-    expected, received = math.prod(spool.shape) * spool.dtype.itemsize, 0
-    data = decode(weight).tobytes() if codec.uses_values(weight) else weight.data
-    while (received := received + len(data)) <= expected:
-        if data:
-            await asyncio.to_thread(spool.append, data)
-        message = await _next(rpc)
+    """Each message is stored by another thread while the next one is read."""
+    loop, received = asyncio.get_running_loop(), 0
+    data = memoryview(decode(weight).tobytes() if codec.uses_values(weight) else weight.data)
+    while (received := received + len(data)) <= spool.size:
+        storing = loop.run_in_executor(None, spool.append, data)
+        try:
+            message = await _next(rpc)
+            await storing
+        finally:
+            if not storing.cancel() and not storing.cancelled():
+                storing.exception()  # or asyncio logs it, when the read has failed too
         if message is None:
             break
-        if message.HasField("header"):
-            raise InvalidRequest("expected the weight's bytes, got a second header")
-        data = message.weight_data
-    if received != expected:
-        got = f"at least {received}" if received > expected else received
-        raise InvalidRequest(f"expected {expected} bytes for a weight of shape {spool.shape}, got {got}")
+        data = _weight_bytes(message)
+    if received != spool.size:
+        got = f"at least {received}" if received > spool.size else received
+        raise InvalidRequest(f"expected {spool.size} bytes for a weight of shape {spool.shape}, got {got}")
+
+
+def _weight_bytes(message: bytes) -> memoryview:
+    if (data := weight_messages.unpack(message)) is not None:
+        return data
+    parsed = parse(pb.PutLayerRequest, message)
+    if parsed.HasField("header"):
+        raise InvalidRequest("expected the weight's bytes, got a second header")
+    return memoryview(parsed.weight_data)
 
 
 def _weight_layout(weight: pb.Tensor) -> tuple[tuple[int, int], torch.dtype]:
@@ -110,7 +122,8 @@ def _spec(header: pb.LayerHeader, spool: Spool) -> LayerSpec:
         name: _vector(f"the vector {quote(name)}", tensor, out_features)
         for name, tensor in header.vectors.items()
     }
-    return LayerSpec(header.name, spool, bias, vectors, epilogue, _PRECISIONS[header.precision])
+    precision = _PRECISIONS[header.precision]
+    return LayerSpec(header.name, spool, bias, vectors, epilogue, precision, weight_hash=spool.hash)
 
 
 def _vector(role: str, tensor: pb.Tensor, size: int, *other_shapes: tuple[int, ...]) -> torch.Tensor:
