@@ -29,7 +29,7 @@ groups:
       - alert: FuselineErrorRate
         # A short window and a long wait: one burst, as from a drain, has passed before this fires.
         expr: |
-          sum by (layer) (rate(fuseline_requests_total{job="fuseline", method=~"MatVec|DenseLayer|TopK", code=~"INTERNAL|UNKNOWN|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"}[2m]))
+          sum by (layer) (rate(fuseline_requests_total{job="fuseline", method=~"MatVec|DenseLayer|TopK", code=~"INTERNAL|UNKNOWN|UNAVAILABLE|DEADLINE_EXCEEDED"}[2m]))
             / sum by (layer) (rate(fuseline_requests_total{job="fuseline", method=~"MatVec|DenseLayer|TopK"}[2m]))
             > 0.01
         for: 5m

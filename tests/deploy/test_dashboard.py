@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import re
+import socket
 import time
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from tests.deploy.files import (
     panel_queries,
     read_yaml,
 )
-from tests.deploy.programs import free_port, need, prometheus, run
+from tests.deploy.programs import need, prometheus, run
 from tests.harness import Server, wait_until
 
 # Longer than the tests, so that the traffic is never out of a query's window.
@@ -45,7 +46,11 @@ def watched(tmp_path_factory):
     flags = ["--device", "cpu", "--config", DOCKER / "weights/layers.yaml"]
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(Server(*flags, ready=False)) for _ in range(2)]
-        targets = [f"127.0.0.1:{port}" for port in (*(s.metrics_port for s in servers), free_port())]
+        dead = stack.enter_context(socket.socket())
+        dead.bind(("127.0.0.1", 0))
+        targets = [
+            f"127.0.0.1:{port}" for port in (*(s.metrics_port for s in servers), dead.getsockname()[1])
+        ]
         (job,) = read_yaml("prometheus/prometheus.yml")["scrape_configs"]
         job["static_configs"] = [
             {"targets": [target], "labels": {"instance": name, "pod": name}}

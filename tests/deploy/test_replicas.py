@@ -60,18 +60,20 @@ def test_calls_spread_and_outlive_a_drain_and_a_rollout(steady, client_of, tmp_p
         Load(client, [WEIGHT, WEIGHT + 1]) as load,
         start_replica(tmp_path, "--port", third.port, weight=WEIGHT + 1) as third,
     ):
-        load.until(lambda: calls_served([third])[0, 0] > 50, "calls to the new replica")
+        load.until(lambda: (calls_served([third]) > [50, 5]).all(), "calls to the new replica")
         third.terminate()
         load.until(lambda: third.process.poll() is not None, "the second drain")
 
 
-def test_calls_outlive_a_kill(steady, client_of, tmp_path):
+@pytest.mark.parametrize("killed", [True, False], ids=["killed", "silent"])
+def test_calls_outlive_a_replica(steady, client_of, tmp_path, killed):
+    """A silent one is like a host that has lost power: only pings can find it."""
     with start_replica(tmp_path) as third, Load(client_of([*steady, third])) as load:
         load.until_all_serve([*steady, third])
-        # Stopped first, so that it dies with every caller waiting for it.
         third.process.send_signal(signal.SIGSTOP)
-        time.sleep(0.3)
-        third.kill()
+        time.sleep(0.3)  # for every caller to be waiting on it
+        if killed:
+            third.kill()
         load.until_all_serve(steady)
 
 
