@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     reduce(const __grid_constant__ Layer layer, const __grid_constant__ Call call, int spans) {
   __shared__ double shares[4][kThreads];
   const int feature = 2 * (blockIdx.y * blockDim.x + threadIdx.x);

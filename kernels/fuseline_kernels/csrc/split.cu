@@ -151,8 +151,14 @@ struct Pieces {
   }
 };
 
+// A second block hides the first one's latency. Its share of the registers is enough only from sm_90 on.
+#if __CUDA_ARCH__ >= 900
 template <class Side>
 constexpr int kResidentBlocks = sizeof(typename Side::Real) == 4 ? 2 : 1;
+#else
+template <class Side>
+constexpr int kResidentBlocks = 1;
+#endif
 
 // Only rows of several segments need this pass of their own.
 template <class Side>
