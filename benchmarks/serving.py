@@ -17,7 +17,7 @@ import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -90,8 +90,8 @@ def main():
         say(f"{machine}; starting the servers")
         starts = [start for stage in stages.values() for start in stage.starts(began + START_SECONDS)]
         with ThreadPoolExecutor(len(starts)) as pool:
-            list(pool.map(lambda start: start(), starts))
-        say("measuring")
+            for started in as_completed(map(pool.submit, starts)):
+                say(f"{started.result()}: started")
         for run in runs:
             try:
                 if time.monotonic() > began + options.budget:

@@ -15,9 +15,9 @@ from benchmarks.comparison.clients import CONNECT
 
 _PROCESSES = min(os.cpu_count(), 8)
 # Large calls settle after about this many, once the buffers on both ends have been touched.
-_WARM_CALLS = 4
-_WARM_SECONDS = 0.3
-_FEWEST_CALLS = 5
+_WARM_CALLS = 3
+_WARM_SECONDS = 0.25
+_FEWEST_CALLS = 3
 _WRONG = 1e-4
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -95,6 +95,7 @@ def _call(run, workload, address, folder, share, pipe):
             for (times, y), number in zip(ended, share, strict=True)
         ]
     pipe.send(tallies)
+    pipe.poll(None)  # until it is killed, since it may still be watched
 
 
 def _warm(call):

@@ -33,6 +33,7 @@ class Stage(contextlib.ExitStack):
                 self._addresses[side] = ways[side](deadline)
             except Exception as error:
                 self._failures[side] = error
+            return f"{self._workload.name} {side}"
 
         return [partial(start, side) for side in {run.side for run in self._runs}]
 

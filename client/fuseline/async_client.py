@@ -126,7 +126,7 @@ class AsyncClient:
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
                 loop.call_soon_threadsafe(done.set)
 
-        call = self._session.start(operands, timeout, finished)
+        call = self._session.start(operands, timeout, finished, blocking=False)
         try:
             async with asyncio.timeout(time_left(call.deadline)):
                 await done.wait()

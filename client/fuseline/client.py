@@ -139,7 +139,7 @@ class Client:
     def _call(self, operands: Operands, timeout: float | None) -> Any:
         running = threading.Lock()
         running.acquire()
-        call = self._session.start(operands, timeout, running.release)
+        call = self._session.start(operands, timeout, running.release, blocking=True)
         try:
             left = time_left(call.deadline)
             if not running.acquire(timeout=-1 if left is None else left):

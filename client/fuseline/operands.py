@@ -10,7 +10,7 @@ import numpy as np
 
 from fuseline import arrays, codec
 from fuseline.codec import Array
-from fuseline.errors import InvalidArgumentError
+from fuseline.errors import FuselineError, InvalidArgumentError, error_for
 from fuseline.results import ResultPool
 from fuseline.v1 import fuseline_pb2 as pb
 
@@ -48,10 +48,13 @@ class Operands:
         self.input = array.reshape(math.prod(self._before), columns)
         self.dtype = arrays.wire_dtype(array.dtype)
         self.output_dtype = self.dtype if dtype is None else arrays.float_dtype(dtype, "dtype")
+        self.layout_key = (method, self.layers, self.k, columns)
         self._out = out
         self.direct_out: Array | None = None
         if out is not None:
             self._take_out(out, dtype_given=dtype is not None)
+        # Top-k gives an int64 and a float32 for each place.
+        self.output_itemsize = 12 if method == pb.METHOD_TOP_K else self.output_dtype.itemsize
 
     def _take_out(self, out: Any, *, dtype_given: bool) -> None:
         if not (arrays.is_tensor(out) or (isinstance(out, np.ndarray) and out.flags.writeable)):
@@ -73,11 +76,30 @@ class Operands:
         if self._out is not None and tuple(self._out.shape) != expected:
             raise InvalidArgumentError(f"expected out to have shape {expected}, got {tuple(self._out.shape)}")
 
-    def reworded(self, refusal: str) -> str:
-        """The server sees runs of rows, and so names a shape that the caller never gave."""
+    def suit(self, versions: tuple[str, ...], columns: int) -> bool:
+        """Whether what is remembered of the layers suits the arguments. If not, the server must say why."""
+        if self._out is not None and tuple(self._out.shape) != (*self._before, columns, *self._after):
+            return False
+        return not self.versions or all(
+            wanted in ("", seen) for wanted, seen in zip(self.versions, versions, strict=False)
+        )
+
+    def refusal(self, error: FuselineError) -> FuselineError:
+        """The error to raise. The server sees runs of rows, and so may name a shape that was never given."""
         expected = r"(\1,) or (\1, 1)" if self.method == pb.METHOD_MAT_VEC else r"(..., \1)"
         shape = (*self._before, self.input.shape[1], *self._after)
-        return _WRONG_WIDTH.sub(f"{expected}, got {shape}", refusal)
+        return error_for(error.code, _WRONG_WIDTH.sub(f"{expected}, got {shape}", str(error)))
+
+    def unpack(self, payload: memoryview, columns: int) -> tuple[Array, ...]:
+        """What `allocate` would give, filled with a whole reply."""
+        shape, data = (len(self.input), columns), bytearray(payload)
+        if self.method == pb.METHOD_TOP_K:
+            indices = np.ndarray(shape, codec.INT64, data)
+            return indices, np.ndarray(shape, codec.FLOAT32, data, indices.nbytes)
+        output = np.ndarray(shape, self.output_dtype, data)
+        if self.direct_out is not None:
+            self.direct_out.reshape(shape)[...] = output
+        return (output,)
 
     def allocate(self, columns: int, pool: ResultPool) -> tuple[Array, ...]:
         """The matrices that replies are written to, in the protocol's order."""

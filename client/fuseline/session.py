@@ -31,6 +31,7 @@ from fuseline.records import LayerInfo, ServerInfo
 from fuseline.roads.attachment import Outcome
 from fuseline.roads.call import Call
 from fuseline.roads.endpoint import Endpoint, time_left
+from fuseline.roads.express import Express, SmallCall
 from fuseline.roads.local import LocalConnection
 from fuseline.roads.plan import SMALL_BYTES
 from fuseline.roads.router import Router, Transport
@@ -54,6 +55,7 @@ class Session:
         self._timeout = math.inf if timeout is None else _seconds(timeout)
         self._new_router = partial(Router, Endpoint.of(target, token, tls), transport)
         self._router = self._new_router()
+        self._express = Express(self._router)
         self._inherited: list[Router] = []
         self._closed = self._warned = False
         GATE.enrol(self)
@@ -62,18 +64,23 @@ class Session:
         """Close when `owner` is collected, or at exit."""
         weakref.finalize(owner, self._close_unattended)
 
-    def start(self, operands: Operands, timeout: float | None, finished: Callable[[], None]) -> Call:
+    def start(
+        self, operands: Operands, timeout: float | None, finished: Callable[[], None], *, blocking: bool
+    ) -> Call | SmallCall:
         if operands.narrowed and not self._warned:
             self._warned = True
             warnings.warn("float64 input is sent as float32, and the result is float32", stacklevel=4)
-        call = Call(self._router, operands, self._deadline(timeout), finished)
+        deadline = self._deadline(timeout)
+        if small := self._express.start(operands, deadline, finished, blocking=blocking):
+            return small
+        call = Call(self._router, operands, deadline, finished)
         call.start()
         return call
 
-    def expire(self, call: Call) -> None:
+    def expire(self, call: Call | SmallCall) -> None:
         call.fail(DeadlineExceededError("the call's timeout passed before its answer came"))
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, call: Call | SmallCall) -> None:
         call.fail(FuselineError("the call was cancelled", grpc.StatusCode.CANCELLED))
         call.settle()
 
@@ -135,6 +142,7 @@ class Session:
             self._router.attachment.disown()
         self._inherited.append(self._router)
         self._router = self._new_router()
+        self._express = Express(self._router)
 
     def _close_unattended(self) -> None:
         if self._closed:

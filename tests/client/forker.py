@@ -12,10 +12,14 @@ address, layer, transport, mode = sys.argv[1:]
 client = Client(address, timeout=30, transport=transport)
 
 
+# Worked out now, since OpenBLAS itself hangs if the process forks while it multiplies.
+INPUTS = [integers(LARGE, IN, seed=seed) for seed in range(6)]
+ANSWERS = [fc(x) for x in INPUTS]
+
+
 def check(seed):
     for rows in (SMALL, LARGE):
-        x = integers(rows, IN, seed=seed)
-        assert_same(client.dense(layer, x), fc(x))
+        assert_same(client.dense(layer, INPUTS[seed][:rows]), ANSWERS[seed][:rows])
 
 
 def child(seed):

@@ -66,6 +66,13 @@ class Attachment:
         if outcome is not None:
             then(outcome)
 
+    def settled(self) -> Outcome | None:
+        """What `resolve` would give at once, if it has nothing else to do."""
+        connection = self._connection
+        if time.monotonic() >= self._due or (connection is not None and connection.link.retired):
+            return None
+        return connection or self._failure
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -8,16 +8,15 @@ from typing import Any
 
 import grpc
 
-from fuseline import codec
 from fuseline.codec import Array
-from fuseline.errors import FuselineError, InvalidArgumentError, ResourceExhaustedError, error_for
+from fuseline.errors import FuselineError, ResourceExhaustedError
 from fuseline.operands import Operands
 from fuseline.roads import plan
 from fuseline.roads.attachment import Outcome
 from fuseline.roads.endpoint import RETRY_SECONDS, backoff
 from fuseline.roads.link import Link
 from fuseline.roads.local import LocalConnection
-from fuseline.roads.part import Part, SharedPart
+from fuseline.roads.part import Part, SharedPart, header_for
 from fuseline.roads.router import Layout, Router
 from fuseline.v1 import fuseline_pb2 as pb
 
@@ -77,7 +76,7 @@ class Call:
         if self._error is None:
             return self.operands.result(self._outputs)
         self.settle()
-        raise error_for(self._error.code, self.operands.reworded(str(self._error)))
+        raise self.operands.refusal(self._error)
 
     def settle(self) -> None:
         """After a failure, let the copies into the caller's `out` that have begun come to their end."""
@@ -98,8 +97,7 @@ class Call:
                 return
             self._local = road if isinstance(road, LocalConnection) else None
             self._restarting = self._confirmed = False
-            self._layout_key = (operands.method, operands.layers, operands.k)
-            layout = self._router.layouts.get(self._layout_key)
+            layout = self._router.layouts.get(operands.layout_key)
             try:
                 if layout is not None and not self._aborts and self._may_trust(layout):
                     self._cut(layout)
@@ -109,20 +107,14 @@ class Call:
                 self.fail(error.with_traceback(None))
 
     def _may_trust(self, layout: Layout) -> bool:
-        """Whether a remembered layout suits the caller's arguments. If not, it is the server's to say why."""
-        try:
-            self.operands.check_out(layout.columns)
-        except InvalidArgumentError:
-            return False
-        wanted = zip(self.operands.versions, layout.versions, strict=False)
-        return all(version in ("", seen) for version, seen in wanted) and self._limits() is not None
+        return self.operands.suit(layout.versions, layout.columns) and self._limits() is not None
 
     def _limits(self) -> pb.Greeting | None:
         return self._router.greeting if self._local is None else self._local.greeting
 
     def _ask_for_layout(self) -> None:
         self._small, self._plan, self._todo = True, plan.Plan(1, 1), []
-        header = self._header(0, self.operands.versions)
+        header = header_for(self.operands, 0, self.operands.versions)
         self._mark_as_chunk(header, last=False)
         self._hold([] if self._local is None else [self._local.link])
         self._send(Part(self, header, self.operands.input[:0], []))
@@ -136,7 +128,7 @@ class Call:
             raise ResourceExhaustedError(f"this process has no memory for the result: {error}") from None
         self._versions = layout.versions
         rows, columns = operands.input.shape
-        output_row = layout.columns * sum([output.itemsize for output in self._outputs])
+        output_row = layout.columns * operands.output_itemsize
         row_bytes = max(columns * operands.dtype.itemsize, output_row, 1)
         self._small = rows * row_bytes <= plan.SMALL_BYTES
         limits = self._limits() or pb.Greeting()
@@ -159,19 +151,6 @@ class Call:
             self._hold([])
         self._fill_window()
 
-    def _header(self, rows: int, versions: tuple[str, ...]) -> pb.Call:
-        operands = self.operands
-        return pb.Call(
-            method=operands.method,
-            layers=operands.layers,
-            versions=versions,
-            dtype=codec.FLOAT_TYPES[operands.dtype],
-            rows=rows,
-            columns=operands.input.shape[1],
-            output_dtype=codec.FLOAT_TYPES[operands.output_dtype],
-            k=operands.k,
-        )
-
     def _mark_as_chunk(self, header: pb.Call, *, last: bool) -> None:
         self._key = self._key or int.from_bytes(os.urandom(8))
         rows = len(self.operands.input)
@@ -182,7 +161,7 @@ class Call:
             start = self._todo.pop()
             rows = slice(start, start + self._plan.chunk_rows)
             source, targets = self.operands.input[rows], [output[rows] for output in self._outputs]
-            header = self._header(len(source), self._versions)
+            header = header_for(self.operands, len(source), self._versions)
             header.restartable = True
             if self._key or self._todo:
                 self._mark_as_chunk(header, last=not self._todo)
@@ -253,7 +232,7 @@ class Call:
                 layout = Layout(
                     tuple(layout_reply.versions), layout_reply.columns, layout_reply.inner_row_bytes
                 )
-                self._router.remember(self._layout_key, layout)
+                self._router.remember(self.operands.layout_key, layout)
                 self._cut(layout)
             elif self._restarting:
                 if not self._parts:

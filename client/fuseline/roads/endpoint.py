@@ -1,6 +1,7 @@
 """Where the server is, and how to connect to it."""
 
 import math
+import os
 import threading
 import time
 from dataclasses import dataclass, field
@@ -24,8 +25,15 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_time_ms", 10_000),
+    # Older releases time an unanswered ping by the first of these, and newer ones by the second.
     ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    *(
+        (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 256 << 10))
+        if "window" in os.environ.get("FUSELINE_WIRE", "")
+        else ()
+    ),
 )
 
 

@@ -3,20 +3,18 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import grpc
 
 from fuseline.errors import FuselineError, UnavailableError, closed_error, error_for
 from fuseline.forks import GATE
-from fuseline.roads.endpoint import SERVICE, Endpoint, LazyChannel
+from fuseline.roads.duplex import carry
+from fuseline.roads.endpoint import Endpoint, LazyChannel
 from fuseline.roads.link import Link
 
 _MOST_REPLICAS = 8
 _FIRST_PROBE_SECONDS = 0.005
 _LAST_PROBE_SECONDS = 5.0
-# Go's reverse proxy, and so Traefik, reports a dead replica only when the client next writes on the stream.
-_NUDGE_SECONDS = 0.5
 
 # What gRPC and proxies report when a connection breaks or a stream is reset.
 _BROKEN = {
@@ -70,17 +68,12 @@ class Lane:
         error: FuselineError = UnavailableError(f"the server at {target} closed the stream")
         try:
             with GATE.visit() as visit:
-                method: Any = self.channel.get().stream_stream(SERVICE + "Stream")
-                stream = method(link.messages(_NUDGE_SECONDS), metadata=self._endpoint.metadata)
                 visit.finish = link.retire
-                for data in stream:
-                    link.receive(data)
-                    del data  # or the message would live until the next one comes
-        except grpc.RpcError as failure:
-            if link.greeting is not None or failure.code() in _BROKEN:
-                error = UnavailableError(f"the server at {target} is unavailable: {failure.details()}")
-            else:
-                error = error_for(failure.code(), failure.details())
+                code, details = carry(link, self.channel.get(), self._endpoint.metadata)
+            if code in _BROKEN or (code != grpc.StatusCode.OK and link.greeting is not None):
+                error = UnavailableError(f"the server at {target} is unavailable: {details}")
+            elif code != grpc.StatusCode.OK:
+                error = error_for(code, details)
         except FuselineError as failure:
             error = failure
         except ValueError:  # gRPC's answer when the channel has been closed

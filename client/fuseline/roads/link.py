@@ -12,7 +12,7 @@ from fuseline import framing
 from fuseline.errors import FuselineError, UnavailableError, error_for
 from fuseline.v1 import fuseline_pb2 as pb
 
-_CODES = {code.value[0]: code for code in grpc.StatusCode}
+CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 # Waiting calls join a message until it is this large.
 _FULL_MESSAGE_BYTES = 1 << 20
@@ -44,6 +44,8 @@ class Link:
         self.greeting: pb.Greeting | None = None
         self.retired = False
         self.closed = False
+        self.offer: Callable[[bytes], bool] | None = None
+        """Sends a message from the calling thread, if that takes no waiting."""
         self._changed = changed
         self._lock = threading.Lock()
         self._opened = threading.Event()
@@ -53,14 +55,23 @@ class Link:
         # An item's number, a notice to the server, or None to close.
         self._outbox: SimpleQueue[int | pb.StreamRequest | None] = SimpleQueue()
 
-    def submit(self, item: Item) -> int:
-        """Queue an item, and return its number; or 0 if the link has closed."""
+    def submit(self, item: Item, *, at_once: bool = False) -> int:
+        """Queue an item, and return its number; or 0 if the link has closed.
+
+        `at_once` tries to send it from this thread instead, which must hold no lock that its failure takes.
+        """
         with self._lock:
             if self.closed:
                 return 0
             number = next(self._numbers)
             self._unanswered[number] = item
-            self._outbox.put(number)
+        offer, greeting = self.offer, self.greeting
+        if at_once and offer is not None and greeting is not None and self._outbox.empty():
+            message, payload = pb.StreamRequest(), list[memoryview]()
+            written = self._write(number, item, item.size(), greeting.max_message_bytes, message, payload)
+            if not written or offer(framing.pack(message, payload)):
+                return number
+        self._outbox.put(number)
         return number
 
     def notify(self, notice: pb.StreamRequest) -> None:
@@ -88,6 +99,7 @@ class Link:
 
     def _close(self) -> None:
         self.closed = self.retired = True
+        self.offer = None
         self._outbox.put(None)
         self._opened.set()
 
@@ -178,7 +190,7 @@ class Link:
             if not reply.code:
                 item.answered(reply, payload[start:offset])
                 continue
-            error = error_for(_CODES.get(reply.code, grpc.StatusCode.UNKNOWN), reply.message)
+            error = error_for(CODES.get(reply.code, grpc.StatusCode.UNKNOWN), reply.message)
             if isinstance(error, UnavailableError):
                 self.retire()
             item.failed(error)

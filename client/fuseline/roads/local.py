@@ -41,6 +41,8 @@ class LocalConnection:
         # Python's own timeout would poll before each read, and would apply to writes too.
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _IDLE_SECONDS, 0))
+        self._offering = threading.Lock()
+        self.link.offer = self._offer
         self._writer = threading.Thread(target=self._write, name="fuseline-socket-writer", daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, name="fuseline-socket-reader", daemon=True).start()
@@ -52,6 +54,13 @@ class LocalConnection:
     def disown(self) -> None:
         """In a forked child: drop the inherited descriptor, so the server notices when the parent dies."""
         self._socket.close()
+
+    def _offer(self, data: bytes) -> bool:
+        try:
+            with self._offering:  # or the descriptor might be closed, and taken by another file, meanwhile
+                return self._socket.send(data, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) > 0
+        except OSError:
+            return False
 
     def _write(self) -> None:
         try:
@@ -71,7 +80,8 @@ class LocalConnection:
             self.regions.trim()
             self.close()
             self._writer.join()
-            self._socket.close()
+            with self._offering:
+                self._socket.close()
 
     def _read_packet(self) -> bool:
         try:

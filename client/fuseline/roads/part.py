@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Protocol
+from typing import Any, Protocol
 
 import grpc
 import numpy as np
@@ -19,7 +19,35 @@ from fuseline.roads.workers import Workers
 from fuseline.v1 import fuseline_pb2 as pb
 
 # A call's id, timeout and spans, and the tags and lengths around it.
-_HEADER_ROOM = 128
+HEADER_ROOM = 128
+
+
+def header_for(operands: Operands, rows: int, versions: tuple[str, ...]) -> pb.Call:
+    return pb.Call(
+        method=operands.method,
+        layers=operands.layers,
+        versions=versions,
+        dtype=codec.FLOAT_TYPES[operands.dtype],
+        rows=rows,
+        columns=operands.input.shape[1],
+        output_dtype=codec.FLOAT_TYPES[operands.output_dtype],
+        k=operands.k,
+    )
+
+
+def set_timeout(header: pb.Call, deadline: float) -> None:
+    if deadline != math.inf:
+        header.timeout_micros = max(int((deadline - time.monotonic()) * 1e6), 1)
+
+
+def contiguous(rows: Array, dtype: np.dtype[Any]) -> Array:
+    if rows.dtype == dtype and rows.flags.c_contiguous:
+        return rows
+    try:
+        with np.errstate(all="ignore"):
+            return np.ascontiguousarray(rows, dtype)
+    except MemoryError:
+        raise ResourceExhaustedError("this process is out of memory") from None
 
 
 class Owner(Protocol):
@@ -61,7 +89,7 @@ class Part:
             self.link.notify(pb.StreamRequest(cancel=[self.number]))
 
     def size(self) -> int:
-        return self.header.payload_bytes + self.header.ByteSize() + _HEADER_ROOM
+        return self.header.payload_bytes + self.header.ByteSize() + HEADER_ROOM
 
     def too_large(self, limit: int) -> FuselineError:
         if len(self.source) > 1:  # planned for a server with other limits
@@ -75,21 +103,10 @@ class Part:
         if call.done:
             raise FuselineError("the call was withdrawn before it was sent", grpc.StatusCode.CANCELLED)
         if header.payload_bytes:
-            payload.append(codec.bytes_of(self._contiguous()))
+            payload.append(codec.bytes_of(contiguous(self.source, call.operands.dtype)))
         header.id = number
-        if call.deadline != math.inf:
-            header.timeout_micros = max(int((call.deadline - time.monotonic()) * 1e6), 1)
+        set_timeout(header, call.deadline)
         message.calls.append(header)
-
-    def _contiguous(self) -> Array:
-        source, dtype = self.source, self.call.operands.dtype
-        if source.dtype == dtype and source.flags.c_contiguous:
-            return source
-        try:
-            with np.errstate(all="ignore"):
-                return np.ascontiguousarray(source, dtype)
-        except MemoryError:
-            raise ResourceExhaustedError("this process is out of memory") from None
 
     def answered(self, reply: pb.Reply, payload: memoryview) -> None:
         expected = 0 if self.header.HasField("output") else self.output_bytes

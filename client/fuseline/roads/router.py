@@ -16,7 +16,8 @@ from fuseline.roads.workers import Workers
 from fuseline.v1 import fuseline_pb2 as pb
 
 Transport: TypeAlias = Literal["auto", "grpc", "shm"]
-LayoutKey: TypeAlias = tuple[pb.Method, tuple[str, ...], int]
+LayoutKey: TypeAlias = tuple[pb.Method, tuple[str, ...], int, int]
+"""A method, its layers, k, and the input's width."""
 
 _BULK_LANES = 4
 _MOST_LAYOUTS = 4096

@@ -258,7 +258,7 @@ class Limits(_message.Message):
     def __init__(self, max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ..., max_top_k: _Optional[int] = ..., max_chain_layers: _Optional[int] = ..., max_shared_bytes: _Optional[int] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("id", "method", "layers", "versions", "dtype", "rows", "columns", "output_dtype", "k", "timeout_micros", "payload_bytes", "chunk", "input", "output", "restartable")
+    __slots__ = ("id", "method", "layers", "versions", "dtype", "rows", "columns", "output_dtype", "k", "timeout_micros", "payload_bytes", "chunk", "input", "output", "restartable", "bundled")
     ID_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +274,7 @@ class Call(_message.Message):
     INPUT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     RESTARTABLE_FIELD_NUMBER: _ClassVar[int]
+    BUNDLED_FIELD_NUMBER: _ClassVar[int]
     id: int
     method: Method
     layers: _containers.RepeatedScalarFieldContainer[str]
@@ -289,7 +290,8 @@ class Call(_message.Message):
     input: Span
     output: Span
     restartable: bool
-    def __init__(self, id: _Optional[int] = ..., method: _Optional[_Union[Method, str]] = ..., layers: _Optional[_Iterable[str]] = ..., versions: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., output_dtype: _Optional[_Union[DataType, str]] = ..., k: _Optional[int] = ..., timeout_micros: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., input: _Optional[_Union[Span, _Mapping]] = ..., output: _Optional[_Union[Span, _Mapping]] = ..., restartable: _Optional[bool] = ...) -> None: ...
+    bundled: int
+    def __init__(self, id: _Optional[int] = ..., method: _Optional[_Union[Method, str]] = ..., layers: _Optional[_Iterable[str]] = ..., versions: _Optional[_Iterable[str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., output_dtype: _Optional[_Union[DataType, str]] = ..., k: _Optional[int] = ..., timeout_micros: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., input: _Optional[_Union[Span, _Mapping]] = ..., output: _Optional[_Union[Span, _Mapping]] = ..., restartable: _Optional[bool] = ..., bundled: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("key", "total_rows", "last", "continues")
@@ -356,16 +358,18 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., columns: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., inner_row_bytes: _Optional[int] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes", "max_queue_calls")
+    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes", "max_queue_calls", "max_bundle_rows")
     SERVER_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_CALLS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BUNDLE_ROWS_FIELD_NUMBER: _ClassVar[int]
     server_id: str
     max_message_bytes: int
     max_queue_bytes: int
     max_queue_calls: int
-    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ...) -> None: ...
+    max_bundle_rows: int
+    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ..., max_bundle_rows: _Optional[int] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
     __slots__ = ("payload", "replies", "greeting", "retire")

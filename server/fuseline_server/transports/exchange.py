@@ -19,10 +19,10 @@ from fuseline_server.engine.jobs import Job
 from fuseline_server.engine.requests import Result
 from fuseline_server.errors import CallAborted, InvalidRequest, LimitExceeded, ServerError, VersionMismatch
 from fuseline_server.transports.backend import Backend
-from fuseline_server.transports.outbox import REPLY_ROOM, Outbox
+from fuseline_server.transports.outbox import HUGE_BYTES, REPLY_ROOM, Outbox
 from fuseline_server.transports.regions import Region, RegionTable
 from fuseline_server.transports.status import status_of
-from fuseline_server.transports.stream_calls import OPERATIONS, to_request
+from fuseline_server.transports.stream_calls import MAX_BUNDLE_ROWS, OPERATIONS, to_request
 
 MAX_CALLS_IN_MESSAGE = 10_000
 
@@ -48,6 +48,7 @@ class Exchange:
             max_message_bytes=limit,
             max_queue_bytes=backend.settings.max_queue_bytes,
             max_queue_calls=backend.settings.max_queue_calls,
+            max_bundle_rows=MAX_BUNDLE_ROWS,
         )
         self.outbox.announce(pb.StreamResponse(greeting=greeting))
 
@@ -72,6 +73,7 @@ class Exchange:
         for number in message.cancel:
             if number in self.jobs:
                 self.jobs[number].cancel()
+        self._backend.engine.flush()
         return message
 
     async def run_out(self, lifetime: float) -> None:
@@ -133,18 +135,22 @@ class Exchange:
         elif self._closed:
             self._record(call, "CANCELLED", now - started)
         else:
-            outputs = outcome.outputs
             reply.versions.extend(outcome.versions)
-            reply.columns = outputs[0].shape[-1]
+            reply.columns = outcome.outputs[0].shape[-1]
             if regions and call.HasField("output"):
-                outputs = ()
-            elif len(outputs) == 1:
-                reply.payload_bytes = outputs[0].nbytes
+                self.outbox.add(reply)
             else:
-                outputs = outputs[::-1]
-                reply.payload_bytes = outputs[0].nbytes + outputs[1].nbytes
-            self.outbox.add(reply, outputs)
+                self._send_outputs(reply, outcome)
             self._record(call, "OK", now - started)
+
+    def _send_outputs(self, reply: pb.Reply, result: Result) -> None:
+        """They go in reverse, since the protocol puts top-k's indices first."""
+        size = reply.payload_bytes = sum([output.nbytes for output in result.outputs])
+        if size < HUGE_BYTES:
+            self.outbox.add(reply, result.outputs[::-1])
+        else:
+            release = result.keep()
+            self.outbox.add_kept(reply, result.outputs[::-1], release)
 
     def _refuse(self, call: pb.Call, started: float, error: Exception) -> None:
         code, message = status_of(error)
@@ -164,4 +170,5 @@ class Exchange:
         if call.HasField("chunk"):
             self._backend.metrics.record_chunk(call.chunk.key, call.chunk.last, method, layer, code, seconds)
         else:
-            self._backend.metrics.record(method, layer, code, seconds)
+            for _ in range(min(call.bundled, MAX_BUNDLE_ROWS) or 1):
+                self._backend.metrics.record(method, layer, code, seconds)

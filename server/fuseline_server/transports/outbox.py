@@ -1,5 +1,7 @@
 """The replies of one stream that have not been sent yet."""
 
+import asyncio
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +15,8 @@ from fuseline_server.engine.requests import Array
 _FULL_MESSAGE_BYTES = 1 << 20
 # From this size an output gets a message to itself, which saves copying it twice.
 _LARGE_BYTES = 256 << 10
+# From this size it is copied on another thread, since gRPC's own copies keep the event loop busy.
+HUGE_BYTES = 1 << (40 if os.environ.get("FUSELINE_X_PACK_ON_LOOP") else 20)
 # The stream is not read while so much waits.
 _BACKLOG_BYTES = 16 << 20
 
@@ -30,7 +34,7 @@ class Outbox:
         self._admission = admission
         self._full_bytes = min(max_message_bytes, _FULL_MESSAGE_BYTES)
         self._wake = wake
-        self._awake = False
+        self._awake = self._closed = False
         self._packed: deque[tuple[bytes, int]] = deque()
         self._message = pb.StreamResponse()
         self._payload: list[memoryview] = []
@@ -56,6 +60,21 @@ class Outbox:
             self._pack()
         self._charge(size)
 
+    def add_kept(self, reply: pb.Reply, outputs: Sequence[Array], release: Callable[[], None]) -> None:
+        """Queue a reply whose outputs stay valid until `release` is called."""
+
+        def packed(packing: asyncio.Future[bytes]) -> None:
+            release()
+            if not self._closed:
+                self._packed.append((packing.result(), reply.payload_bytes))
+                self._charge(0)
+
+        message, payload = pb.StreamResponse(replies=[reply]), list(map(codec.bytes_of, outputs))
+        asyncio.get_running_loop().run_in_executor(None, framing.pack, message, payload).add_done_callback(
+            packed
+        )
+        self._charge(reply.payload_bytes)
+
     def announce(self, message: pb.StreamResponse) -> None:
         data = message.SerializeToString()
         self._packed.append((data, len(data)))
@@ -73,6 +92,7 @@ class Outbox:
         return data
 
     def close(self) -> None:
+        self._closed = True
         self._packed.clear()
         self._payload.clear()
         self._size = self._taken = 0

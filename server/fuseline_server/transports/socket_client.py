@@ -16,6 +16,8 @@ from fuseline_server.transports.status import status_of
 
 # A packet must fit in the socket's send buffer, which is 208 KiB by default.
 MAX_PACKET_BYTES = 128 << 10
+# Packets that are read in one turn are answered together, and other clients wait for no more than these.
+_PACKETS_A_TURN = 16
 
 
 class SocketClient:
@@ -54,19 +56,24 @@ class SocketClient:
         self._loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> None:
+        for _ in range(_PACKETS_A_TURN):
+            if not (self._reading and self._read_packet()):
+                break
+
+    def _read_packet(self) -> bool:
         try:
             data = self._socket.recv(MAX_PACKET_BYTES + 1)
             if not data or len(data) > MAX_PACKET_BYTES:
                 self._stop()
-                return
+                return False
             message = self._exchange.receive(data)
         except BlockingIOError:
-            return
+            return False
         except (OSError, ServerError) as error:
             if isinstance(error, ServerError):
                 self._backend.metrics.record("Stream", "", status_of(error)[0].name, 0.0)
             self._stop()
-            return
+            return False
         for number in message.release:
             self._regions.release(number)
         for allocation in message.allocate:
@@ -77,6 +84,7 @@ class SocketClient:
             else:
                 self._quota.spawn(self._allocate(allocation.id, allocation.size))
         self._pace_reading()
+        return True
 
     async def _allocate(self, number: int, size: int) -> None:
         try:

@@ -6,9 +6,13 @@ import numpy as np
 
 from fuseline import codec
 from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_kernels import FEW_ROWS
 from fuseline_server.engine.requests import Array, Operation, Request
 from fuseline_server.errors import InvalidRequest
 from fuseline_server.transports.regions import Region, RegionTable
+
+# More rows would choose another kernel than each of the bundled calls has alone.
+MAX_BUNDLE_ROWS = FEW_ROWS
 
 OPERATIONS: dict[int, Operation] = {
     pb.METHOD_MAT_VEC: Operation.MATVEC,
@@ -39,6 +43,11 @@ def to_request(
 
     if operation is Operation.MATVEC and shape[0] > 1:
         raise InvalidRequest(f"expected one row for METHOD_MAT_VEC, got {shape[0]}")
+    if call.bundled and not (operation is Operation.DENSE and call.bundled <= shape[0] <= MAX_BUNDLE_ROWS):
+        raise InvalidRequest(
+            f"expected a bundle of METHOD_DENSE_LAYER calls with 1 to {MAX_BUNDLE_ROWS} rows in all, "
+            f"got {call.bundled} {operation} calls with {shape[0]}"
+        )
     x = np.ndarray(shape, dtype, source)
     request = Request(operation, tuple(call.layers), x, call.k, tuple(call.versions), input_pinned=bool(used))
     if operation is Operation.MATVEC:
