@@ -60,3 +60,24 @@ client.dense("gated", client.empty(({LARGE}, {IN})))
     assert not regions()
     with Client(gated.address, transport=road) as client:
         assert_same(client.dense("gated", x := integers(LARGE, IN)), fc(x))
+
+
+def test_a_child_forked_in_the_middle_of_an_upload_raises_and_the_upload_goes_on(gated):
+    program = f"""
+import os, sys, fuseline
+client = fuseline.Client({gated.address!r})
+
+def fork(_):
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        return
+    try:
+        client.dense("fc", [1] * {IN})
+    except fuseline.FailedPreconditionError as error:
+        print(error, file=sys.stderr, flush=True)
+    os._exit(0)
+
+client.put_layer("forked", [[2]], progress=fork, replace=True)
+assert client.dense("forked", [3]) == 6
+"""
+    assert "'spawn' or 'forkserver'" in errors_of(python("-c", program))

@@ -62,6 +62,10 @@ MALFORMED = {
     "got 8": dense(1, payload_bytes=8),
     "too large for any array": dense(1, rows=1 << 63, columns=0, payload_bytes=0),
     "one row for METHOD_MAT_VEC": dense(1, 2, method=pb.METHOD_MAT_VEC, columns=IN // 2),
+    "got 2 DenseLayer calls with 1": dense(1, bundled=2),
+    "1 to 64 rows in all": dense(
+        1, 96, bundled=2, columns=1, dtype=pb.DATA_TYPE_FLOAT16, payload_bytes=4 * IN
+    ),
     "got both": dense(1, input=INPUT, payload_bytes=4),
 }
 
@@ -171,7 +175,7 @@ def test_a_packet_that_does_not_parse_ends_only_its_own_connection(gated, local)
 
 
 @given(
-    st.lists(st.binary(max_size=9).flatmap(lambda b: st.sampled_from([b, b * 127, b * 20_000])), max_size=3)
+    st.lists(st.binary(max_size=9).flatmap(lambda b: st.sampled_from([b, b * 127, b * 40_000])), max_size=3)
 )
 def test_framing_is_ordinary_protobuf(pieces):
     whole = pb.StreamRequest(payload=b"".join(pieces), cancel=[1])

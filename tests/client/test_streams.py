@@ -107,8 +107,23 @@ def test_a_reply_of_the_wrong_size_is_an_error_and_not_a_result(mirror, client):
         response.payload = response.payload[:-4]
 
     mirror.meddle = meddle
-    with fails("INTERNAL", f"expected a reply of {4 * IN} bytes"):
-        client.dense("any", integers(IN))
+    for _known_to_the_client in (False, True):
+        with fails("INTERNAL", f"expected a reply of {4 * IN} bytes"):
+            client.dense("any", integers(IN))
+
+
+def test_a_channel_that_tracing_has_wrapped_carries_calls_through_its_interceptor(mirror, monkeypatch):
+    class Tracer(grpc.StreamStreamClientInterceptor):
+        def intercept_stream_stream(self, continuation, details, requests):
+            traced.append(details.method)
+            return continuation(details, requests)
+
+    traced, plain = [], grpc.insecure_channel
+    monkeypatch.setattr(grpc, "insecure_channel", lambda *a: grpc.intercept_channel(plain(*a), Tracer()))
+    with Client(mirror.address, transport="grpc") as client:
+        for rows in (1, 1, LARGE):
+            assert_same(client.dense("any", x := integers(rows, IN)), x)
+    assert set(traced) == {"/fuseline.v1.Fuseline/Stream"}
 
 
 def test_a_server_of_something_else_is_told_apart_from_none():
