@@ -129,19 +129,12 @@ struct Consumer {
 
   __device__ __forceinline__ void add_steps(Sums& sums, int steps) {
     Weights weights;
-#ifndef LATE
     load(weights);
-#endif
 #pragma unroll 1
     do {
-#ifdef LATE
-      load(weights);
-      const auto load_next = [&] {};
-#else
       const auto load_next = [&] {
         if (steps > 1) load(weights);
       };
-#endif
       if constexpr (S::kFast) {
         accumulate_in_place(sums, weights);
         load_next();
