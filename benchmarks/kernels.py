@@ -163,7 +163,7 @@ def sweep() -> Iterator[Result]:
 
 
 def matvecs() -> Iterator[Result]:
-    weight, vectors = torch.rand(2048, 2**20, device=GPU), torch.rand(32, 2**20, device=GPU)
+    weight, vectors = torch.rand(2048, 2**20, device=GPU), torch.rand(256, 2**20, device=GPU)
     v = vectors[0]
     torch.cuda.synchronize()
     before, started = torch.cuda.memory_allocated(), time.perf_counter()
@@ -183,12 +183,13 @@ def matvecs() -> Iterator[Result]:
         "fuseline, float16 weights": partial(FusedLinear(weight.half()), v),
     }
     yield from compare("matvec", one, reference[0])
-    many = {
-        "read only": partial(read_only, weight),
-        "cuBLAS float32": lambda: vectors @ weight.T,
-        "fuseline, resident": partial(layer, vectors),
-    }
-    yield from compare("matvec, 32 vectors", many, reference)
+    for count in (32, 256):
+        many = {
+            "read only": partial(read_only, weight),
+            "cuBLAS float32": partial(torch.mm, vectors[:count], weight.T),
+            "fuseline, resident": partial(layer, vectors[:count]),
+        }
+        yield from compare(f"matvec, {count} vectors", many, reference[:count], 15)
 
 
 def top_k() -> Iterator[Result]:

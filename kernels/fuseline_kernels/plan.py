@@ -14,6 +14,7 @@ SEGMENT_COLUMNS = 16384  # of one row, scaled and split by one block
 _ROW_STEP_BYTES = 256
 _SPLIT_K_BLOCKS = 256  # enough to fill any GPU's memory pipeline; fixed, so that bits depend on shape alone
 _SPAN_STEPS = (2, 256)
+_LONG_LAYER_SPAN_STEPS = 64
 # Hopper's tiles by rows, with each one's time for a step relative to the others.
 _HOPPER_TILE_COST = {256: 4.0, 128: 2.15, 64: 1.3}
 
@@ -84,15 +85,15 @@ def round_up(a: int, b: int) -> int:
 @lru_cache(maxsize=4096)
 def plan_launch(shape: Shape, rows: int, few_rows: bool, hopper: bool, processors: int) -> Plan:
     """Tiles may follow `rows` freely: only the kernel and `span_steps` decide the order of sums."""
-    wgmma = hopper and not few_rows
+    span_steps = _span_steps(shape, few_rows)
+    spans = ceil_div(shape.steps, span_steps)
+    wgmma = hopper and not few_rows and spans == 1
     if wgmma:
         tile_rows = min(_HOPPER_TILE_COST, key=lambda tile: _hopper_time(shape, rows, tile, processors))
     elif few_rows:
         tile_rows = next((tile for tile in (8, 16, 32) if rows <= tile), 64)
     else:
-        tile_rows = 128 if shape.tiles * ceil_div(rows, 128) >= processors else 64
-    span_steps = _span_steps(shape) if few_rows else shape.steps
-    spans = ceil_div(shape.steps, span_steps)
+        tile_rows = 128 if shape.tiles * spans * ceil_div(rows, 128) >= processors else 64
 
     padded_rows = round_up(rows, tile_rows)
     scales = shape.steps * padded_rows * _ROW_STEP_BYTES
@@ -107,7 +108,12 @@ def _hopper_time(shape: Shape, rows: int, tile_rows: int, processors: int) -> fl
     return ceil_div(clusters, processors // 2) * _HOPPER_TILE_COST[tile_rows]
 
 
-def _span_steps(shape: Shape) -> int:
+def _span_steps(shape: Shape, few_rows: bool) -> int:
+    if not few_rows:
+        # A layer far longer than it is wide has too few tiles for the GPU, at any rows that fit a launch.
+        return (
+            _LONG_LAYER_SPAN_STEPS if shape.steps > 2 * _LONG_LAYER_SPAN_STEPS * shape.tiles else shape.steps
+        )
     if shape.tiles >= _SPLIT_K_BLOCKS:
         return shape.steps
     shortest, longest = _SPAN_STEPS

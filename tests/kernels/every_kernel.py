@@ -27,6 +27,7 @@ for path in ("auto", "portable"):
 long = FusedLinear(random(19, 16_500))
 long(random(3, 16_500))
 long(random(3, 16_500), total_rows=1000)
+FusedLinear(random(19, 4500))(random(70, 4500))
 FusedLinear(random(33_001, 3)).top_k(random(2, 3), 10)
 matvec(random(7, 9000), random(9000))
 matvec(random(7, 111, dtype=torch.bfloat16), random(111))

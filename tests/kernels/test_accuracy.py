@@ -45,6 +45,7 @@ def test_awkward_shapes_in_every_type(device, rows, columns, features, weight_ty
         (3, 4200, 33_000),
         (2100, 4200, 4300),
         (600, 16_400, 700),
+        (4500, 16_400, 19),
     ],
 )
 @pytest.mark.parametrize("fill", [torch.randn, torch.rand])
@@ -72,12 +73,15 @@ def test_more_than_two_to_the_31_outputs(gpu):
     assert_keeps_promise(y[-300:], x[-300:], weight)
 
 
-@pytest.mark.parametrize("columns", [64, 1000, 4096, 8192, 100_000, 2**20])
-def test_constant_data(gpu, columns):
+@pytest.mark.parametrize(
+    ("columns", "features"),
+    [*((columns, 3) for columns in (64, 1000, 4096, 8192, 100_000, 2**20)), (2**17, 2048)],
+)
+def test_constant_data(gpu, columns, features):
     for a, b in [(1, 1), (0.1, 0.1), (1 / 3, 0.7), (0.999, 1.001), (3.14159, -2.71828), (1e-3, 123.456)]:
         x, weight = (
             torch.full((2, columns), float(a), device=gpu),
-            torch.full((3, columns), float(b), device=gpu),
+            torch.full((features, columns), float(b), device=gpu),
         )
         assert check_both_classes(x, weight) <= 1e-6, (a, b)
 
@@ -191,7 +195,8 @@ def test_unaligned_and_strided_tensors(device, dtype, total_rows):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "features"), [(5, 111, 19), (64, 5000, 300), (2100, 1000, 4300), (70, 300_000, 130)]
+    ("rows", "columns", "features"),
+    [(5, 111, 19), (64, 5000, 300), (2100, 1000, 4300), (70, 300_000, 130), (70, 40_000, 400)],
 )
 @pytest.mark.parametrize("fill", [torch.randn, torch.rand])
 def test_fast_precision_has_the_error_of_tf32(gpu, rows, columns, features, fill):

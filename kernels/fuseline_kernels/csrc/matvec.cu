@@ -9,12 +9,8 @@ namespace fuseline {
 namespace {
 
 constexpr int kBlockWarps = 4;
-#ifndef MVROWS
-#define MVROWS 4
-#define MVLOADS 4
-#endif
-constexpr int kWarpRows = MVROWS;
-constexpr int kLoadsInFlight = MVLOADS;  // of 16 bytes, for each row and lane
+constexpr int kWarpRows = 4;
+constexpr int kLoadsInFlight = 4;  // of 16 bytes, for each row and lane
 
 struct Problem {
   Matrix a;
