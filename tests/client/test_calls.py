@@ -19,9 +19,11 @@ def test_matvec_leaves_out_bias_and_epilogue(client, layer):
 
 
 def test_a_vector_may_be_larger_than_a_chunk(client):
-    weight, v = integers(2, 1_200_000), integers(1_200_000)
+    weight, x = integers(2, 1_200_000), integers(3, 1_200_000)
     name = client.put_layer(unique_name(), weight).name
-    assert_same(client.matvec(name, v), weight @ v)
+    for v in x:
+        assert_same(client.matvec(name, v), weight @ v)
+    assert_same(client.dense(name, x), x @ weight.T)
     client.delete_layer(name)
 
 

@@ -13,7 +13,7 @@ from fuseline.v1 import fuseline_pb2 as pb
 from tests.client.kit import IN, OUT, assert_same, fc
 from tests.client.peers import GrpcPeer, SocketPeer, dense
 from tests.harness import wait_until
-from tests.server.stubs import integers
+from tests.server.stubs import integers, refused
 
 X = integers(IN)
 REGION = 4096
@@ -97,6 +97,44 @@ def test_a_client_that_reads_nothing_makes_the_server_stop_reading(gated, local)
     assert gated.metric("fuseline_queue_bytes") < 128 << 20
     local.socket.settimeout(60)
     assert {code for code, _ in local.answers(sent).values()} == {"OK"}
+
+
+def test_a_payload_may_come_in_pieces_with_other_messages_between(gated):
+    def send_pieces(number, x):
+        data = x.tobytes()
+        peer.send(payload=data[:7], pieced_bytes=len(data))
+        peer.send(payload=X.tobytes(), calls=[dense(100 + number)])
+        peer.send(payload=data[7:], pieced_bytes=len(data), calls=[dense(number, len(x), "gated")])
+
+    inputs = [integers(100, IN, seed=seed) for seed in range(4)]
+    with GrpcPeer(gated) as peer:
+        # More wait at once than there are pinned buffers, and the second round finds those made.
+        for _ in range(2):
+            with gated.switch("gate"):
+                for number, x in enumerate(inputs):
+                    send_pieces(number, x)
+                wait_until(lambda: gated.metric("fuseline_queue_depth") >= len(inputs))
+            answers = peer.answers(2 * len(inputs))
+            for number, x in enumerate(inputs):
+                assert_same(answers[number][1], fc(x).ravel())
+                assert_same(answers[100 + number][1], fc(X))
+
+
+@pytest.mark.parametrize(
+    ("code", "second"),
+    [
+        ("INVALID_ARGUMENT", {"payload": bytes(9), "pieced_bytes": 16}),
+        ("INVALID_ARGUMENT", {"payload": bytes(4), "pieced_bytes": 12}),
+        ("INVALID_ARGUMENT", {"payload": bytes(4), "pieced_bytes": 16, "calls": [dense(1)]}),
+        ("RESOURCE_EXHAUSTED", None),
+    ],
+)
+def test_pieces_that_do_not_add_up_end_the_stream(gated, code, second):
+    with GrpcPeer(gated) as peer:
+        peer.send(payload=bytes(8), pieced_bytes=16 if second else peer.greeting.max_pieced_bytes + 1)
+        peer.send(**second or {})
+        with refused(code, "pieces"):
+            peer.receive()
 
 
 def test_spans_are_refused_over_grpc(gated):

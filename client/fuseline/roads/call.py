@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import grpc
@@ -53,6 +53,7 @@ class Call:
         self._turn = self._writers = self._aborts = self._failures = 0
         self._failing_since = 0.0
         self._restarting = self._grpc_only = False
+        router.calls.add(id(self))
 
     def start(self) -> None:
         attachment = self._router.attachment
@@ -85,6 +86,7 @@ class Call:
 
     def _finish(self) -> None:
         self.done = True
+        self._router.calls.discard(id(self))
         self._hold([])
         self._finished()
 
@@ -166,7 +168,13 @@ class Call:
             if self._key or self._todo:
                 self._mark_as_chunk(header, last=not self._todo)
             if self._local is None or self._small:
-                self._send(Part(self, header, source, targets))
+                whole = Part(self, header, source, targets)
+                # A wide row cannot be cut into chunks, so nothing else would overlap its copies.
+                alone = len(source) == len(self.operands.input)
+                whole.in_pieces = (
+                    alone and whole.input_bytes > plan.WIDE_BYTES and len(self._router.calls) == 1
+                )
+                self._send(whole)
             else:
                 part = SharedPart(self, header, source, targets)
                 part.first_row = start
@@ -186,19 +194,23 @@ class Call:
         if not links:
             delay = backoff(self._failures)
             if self._small:
-                links = [self._router.small_link(delay)]
+                self._hold([self._router.small_link(delay)])
             else:
-                links = self._router.bulk_links(min(len(self._todo) + 1, self._plan.window), delay)
-            self._hold(links)
+                self._hold(self._router.bulk_links(min(len(self._todo) + 1, self._plan.window), delay))
+            links = self._links
         self._turn += 1
         return links[self._turn % len(links)]
 
-    def _hold(self, links: list[Link]) -> None:
+    def _hold(self, links: Iterable[Link]) -> None:
+        """Each is held as soon as it comes, since a lane may renew its streams at any moment."""
+        held: list[Link] = []
         for link in links:
-            link.hold()
+            if link not in held:
+                link.hold()
+                held.append(link)
         for link in self._links:
             link.let_go()
-        self._links = links
+        self._links = held
 
     def begin_writing(self) -> bool:
         with self._lock:

@@ -1,9 +1,8 @@
 """The Stream RPC on grpcio's core API, where any thread may write and one thread reads.
 
-The public API passes each message through two more threads, and waking them is a third of a small call.
+The public API passes each message through two more threads, and waking them is a tenth of a small call.
 """
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +25,7 @@ def carry(link: Link, channel: grpc.Channel, metadata: Metadata) -> Status:
     """Run a link's RPC to its end. Raises ValueError if the channel has been closed."""
     core = getattr(channel, "_channel", None)
     # A channel that tracing has wrapped in interceptors has only the public API.
-    if not hasattr(core, "segregated_call") or "public" in os.environ.get("FUSELINE_WIRE", ""):
+    if not hasattr(core, "segregated_call"):
         return _carry_publicly(link, channel, metadata)
     duplex = _Duplex(core, metadata)
 

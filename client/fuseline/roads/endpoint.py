@@ -1,7 +1,6 @@
 """Where the server is, and how to connect to it."""
 
 import math
-import os
 import threading
 import time
 from dataclasses import dataclass, field
@@ -29,11 +28,6 @@ _OPTIONS = (
     # Older releases time an unanswered ping by the first of these, and newer ones by the second.
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
-    *(
-        (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 256 << 10))
-        if "window" in os.environ.get("FUSELINE_WIRE", "")
-        else ()
-    ),
 )
 
 

@@ -6,7 +6,6 @@ Whatever goes wrong on the way is left to `Call`.
 """
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -33,7 +32,6 @@ _DEADLINE_SPREAD = 0.05
 # Callers that take longer than this to wake are not waited for.
 _LONGEST_HOLD = 0.01
 _RETRIED = (grpc.StatusCode.ABORTED, grpc.StatusCode.UNAVAILABLE)
-_WIRE = os.environ.get("FUSELINE_WIRE", "")
 
 
 class Express:
@@ -64,7 +62,7 @@ class Express:
             return None
         with self.lock:
             self._held.append(call)
-            if blocking and self._waking and time.monotonic() < self._hold_until and "nohold" not in _WIRE:
+            if blocking and self._waking and time.monotonic() < self._hold_until:
                 return call
         self._release()
         return call
@@ -176,20 +174,17 @@ class Bundle:
     def take(self, call: SmallCall) -> bool:
         first, operands = self._calls[0], call.operands
         rows, size = self._rows + len(operands.input), self._bytes + call.size
-        if (
-            not (
-                call.blocking
-                and first.blocking
-                and operands.method == pb.METHOD_DENSE_LAYER
-                and call.layout is first.layout
-                and call.local is first.local
-                and operands.dtype == first.operands.dtype
-                and operands.output_dtype == first.operands.output_dtype
-                and rows <= first.limits.max_bundle_rows
-                and size <= _room(first.limits)
-                and math.isclose(call.deadline, first.deadline, rel_tol=0, abs_tol=_DEADLINE_SPREAD)
-            )
-            or "nobundle" in _WIRE
+        if not (
+            call.blocking
+            and first.blocking
+            and operands.method == pb.METHOD_DENSE_LAYER
+            and call.layout is first.layout
+            and call.local is first.local
+            and operands.dtype == first.operands.dtype
+            and operands.output_dtype == first.operands.output_dtype
+            and rows <= first.limits.max_bundle_rows
+            and size <= _room(first.limits)
+            and math.isclose(call.deadline, first.deadline, rel_tol=0, abs_tol=_DEADLINE_SPREAD)
         ):
             return False
         self._calls.append(call)
@@ -210,7 +205,7 @@ class Bundle:
         except FuselineError as error:
             self.failed(error.with_traceback(None))
             return
-        self._number = self._link.submit(self, at_once="noinline" not in _WIRE)
+        self._number = self._link.submit(self, at_once=True)
         if not self._number:
             self.failed(FuselineError("the stream has closed", grpc.StatusCode.UNAVAILABLE))
 

@@ -16,6 +16,7 @@ CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 # Waiting calls join a message until it is this large.
 _FULL_MESSAGE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 20
 
 
 class Item(Protocol):
@@ -126,7 +127,7 @@ class Link:
             item = self._unanswered.get(entry) if isinstance(entry, int) else None
             added = 32 if item is None else item.size()
             if size and size + added > min(limit, _FULL_MESSAGE_BYTES):
-                yield self._packed(message, payload)
+                yield from self._packed(message, payload, self.greeting)
                 size = 0
             if not isinstance(entry, int):
                 message.MergeFrom(entry)
@@ -136,15 +137,25 @@ class Link:
             # Neither the item nor its arrays may stay referenced while this thread sleeps.
             item = None
             if size and self._outbox.empty():
-                yield self._packed(message, payload)
+                yield from self._packed(message, payload, self.greeting)
                 message, size = pb.StreamRequest(), 0
 
     @staticmethod
-    def _packed(message: pb.StreamRequest, payload: list[memoryview]) -> bytes:
+    def _packed(
+        message: pb.StreamRequest, payload: list[memoryview], greeting: pb.Greeting
+    ) -> Iterator[bytes]:
+        """The message, in pieces if its item asked for that. It is left empty."""
+        if message.pieced_bytes > greeting.max_pieced_bytes or len(payload) != 1:
+            message.pieced_bytes = 0
+        while message.pieced_bytes and len(payload[0]) > _PIECE_BYTES:
+            yield framing.pack(
+                pb.StreamRequest(pieced_bytes=message.pieced_bytes), [payload[0][:_PIECE_BYTES]]
+            )
+            payload[0] = payload[0][_PIECE_BYTES:]
         data = framing.pack(message, payload)
         message.Clear()
         payload.clear()
-        return data
+        yield data
 
     def _write(
         self,

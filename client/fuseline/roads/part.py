@@ -68,6 +68,9 @@ class Owner(Protocol):
 class Part:
     """Rows that travel in the messages' payloads."""
 
+    in_pieces = False
+    """Whether to send it so. That is sooner done, but is more work for both ends."""
+
     def __init__(self, call: Owner, header: pb.Call, source: Array, targets: list[Array]) -> None:
         self.call = call
         self.header = header
@@ -104,6 +107,8 @@ class Part:
             raise FuselineError("the call was withdrawn before it was sent", grpc.StatusCode.CANCELLED)
         if header.payload_bytes:
             payload.append(codec.bytes_of(contiguous(self.source, call.operands.dtype)))
+        if self.in_pieces:
+            message.pieced_bytes = header.payload_bytes
         header.id = number
         set_timeout(header, call.deadline)
         message.calls.append(header)

@@ -1,14 +1,15 @@
 """How a call is cut into chunks."""
 
-import os
 from typing import NamedTuple
 
 from fuseline.v1 import fuseline_pb2 as pb
 
 # Up to this size a tensor travels in the socket's own packets, and a gRPC call on the lane for small ones.
 SMALL_BYTES = 64 << 10
+# Above this size a lone input is worth sending in pieces.
+WIDE_BYTES = 3 << 19
 
-_GRPC_CHUNK_BYTES = int(os.environ.get("FUSELINE_CHUNK_KIB", 2048)) << 10
+_GRPC_CHUNK_BYTES = 2 << 20
 _SMALLEST_SHARED_CHUNK = 4 << 20
 _LARGEST_STAGED_CHUNK = 8 << 20
 _LARGEST_IN_PLACE_CHUNK = 16 << 20

@@ -1,6 +1,7 @@
 """Everything that the calls of one client share: connections, pools, and what is known of the layers."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -39,6 +40,8 @@ class Router:
         self.results = ResultPool()
         self.workers = Workers()
         self.layouts: dict[LayoutKey, Layout] = {}
+        self.calls: set[int] = set()
+        """Those under way, apart from the small ones that went the short way."""
         self.greeting: pb.Greeting | None = None
         """The latest from a gRPC stream."""
         self.shared_memory_resumes = 0.0
@@ -56,14 +59,12 @@ class Router:
         links = self._small_lane.links(delay)
         return links[next(self._small_turns) % len(links)]
 
-    def bulk_links(self, count: int, delay: float) -> list[Link]:
-        """Up to `count` links, on as many connections and replicas as can be had."""
-        chosen: dict[Link, None] = {}
+    def bulk_links(self, count: int, delay: float) -> Iterator[Link]:
+        """`count` links, some repeated, on as many connections and replicas as can be had."""
         for _ in range(count):
             rounds, lane = divmod(next(self._bulk_turns), _BULK_LANES)
             links = self._bulk_lanes[lane].links(delay)
-            chosen[links[(rounds + lane) % len(links)]] = None
-        return list(chosen)
+            yield links[(rounds + lane) % len(links)]
 
     def remember(self, key: LayoutKey, layout: Layout) -> None:
         if len(self.layouts) >= _MOST_LAYOUTS:

@@ -324,20 +324,22 @@ class Allocation(_message.Message):
     def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("payload", "calls", "cancel", "ticket", "allocate", "release")
+    __slots__ = ("payload", "calls", "cancel", "ticket", "allocate", "release", "pieced_bytes")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    PIECED_BYTES_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     calls: _containers.RepeatedCompositeFieldContainer[Call]
     cancel: _containers.RepeatedScalarFieldContainer[int]
     ticket: bytes
     allocate: _containers.RepeatedCompositeFieldContainer[Allocation]
     release: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, payload: _Optional[bytes] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., allocate: _Optional[_Iterable[_Union[Allocation, _Mapping]]] = ..., release: _Optional[_Iterable[int]] = ...) -> None: ...
+    pieced_bytes: int
+    def __init__(self, payload: _Optional[bytes] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., allocate: _Optional[_Iterable[_Union[Allocation, _Mapping]]] = ..., release: _Optional[_Iterable[int]] = ..., pieced_bytes: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "code", "message", "versions", "columns", "payload_bytes", "inner_row_bytes")
@@ -358,18 +360,20 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., columns: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., inner_row_bytes: _Optional[int] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes", "max_queue_calls", "max_bundle_rows")
+    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes", "max_queue_calls", "max_bundle_rows", "max_pieced_bytes")
     SERVER_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_CALLS_FIELD_NUMBER: _ClassVar[int]
     MAX_BUNDLE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIECED_BYTES_FIELD_NUMBER: _ClassVar[int]
     server_id: str
     max_message_bytes: int
     max_queue_bytes: int
     max_queue_calls: int
     max_bundle_rows: int
-    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ..., max_bundle_rows: _Optional[int] = ...) -> None: ...
+    max_pieced_bytes: int
+    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ..., max_bundle_rows: _Optional[int] = ..., max_pieced_bytes: _Optional[int] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
     __slots__ = ("payload", "replies", "greeting", "retire")

@@ -7,7 +7,7 @@ callback puts its reply in the outbox.
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from google.protobuf.message import DecodeError
@@ -20,6 +20,7 @@ from fuseline_server.engine.requests import Result
 from fuseline_server.errors import CallAborted, InvalidRequest, LimitExceeded, ServerError, VersionMismatch
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.outbox import HUGE_BYTES, REPLY_ROOM, Outbox
+from fuseline_server.transports.pieces import MAX_PIECED_BYTES, Pieces, PinnedBuffers
 from fuseline_server.transports.regions import Region, RegionTable
 from fuseline_server.transports.status import status_of
 from fuseline_server.transports.stream_calls import MAX_BUNDLE_ROWS, OPERATIONS, to_request
@@ -33,13 +34,21 @@ _QUIET_SECONDS_WHILE_DRAINING = 1.0
 
 class Exchange:
     def __init__(
-        self, backend: Backend, limit: int, wake: Callable[[], object], regions: RegionTable | None = None
+        self,
+        backend: Backend,
+        limit: int,
+        wake: Callable[[], object],
+        regions: RegionTable | None = None,
+        buffers: PinnedBuffers | None = None,
     ) -> None:
-        """`limit` is the largest message, and `wake` is the outbox's."""
+        """`limit` is the largest message, and `wake` is the outbox's. Without `buffers`, no pieces."""
         self.outbox = Outbox(backend.engine.admission, limit, wake)
         self.jobs: dict[int, Job] = {}
         self._backend = backend
         self._regions = regions
+        self._buffers = buffers
+        self._max_pieced_bytes = 0 if buffers is None else min(MAX_PIECED_BYTES, limit)
+        self._pieces: Pieces | None = None
         self._max_output_bytes = limit - min(REPLY_ROOM, limit // 4)
         self._last_answer_time = time.monotonic()
         self._closed = False
@@ -49,6 +58,7 @@ class Exchange:
             max_queue_bytes=backend.settings.max_queue_bytes,
             max_queue_calls=backend.settings.max_queue_calls,
             max_bundle_rows=MAX_BUNDLE_ROWS,
+            max_pieced_bytes=self._max_pieced_bytes,
         )
         self.outbox.announce(pb.StreamResponse(greeting=greeting))
 
@@ -62,14 +72,15 @@ class Exchange:
         calls = message.calls
         if len(calls) > MAX_CALLS_IN_MESSAGE:
             raise LimitExceeded(f"a message holds at most {MAX_CALLS_IN_MESSAGE} calls, got {len(calls)}")
-        now, offset = time.monotonic(), 0
-        for call in calls:
-            start, offset = offset, offset + call.payload_bytes
-            try:
-                self._start(call, payload[start:offset], now)
-            except Exception as error:
-                stale = isinstance(error, VersionMismatch) and call.restartable
-                self._refuse(call, now, CallAborted(str(error)) if stale else error)
+        if not message.pieced_bytes:
+            self._start_all(calls, payload, None)
+        else:
+            pieces = self._pieces or Pieces(message.pieced_bytes, self._max_pieced_bytes, self._buffers)
+            self._pieces = pieces
+            if pieces.add(message, payload):
+                self._pieces = None
+                self._start_all(calls, pieces.payload, pieces)
+                pieces.let_go()
         for number in message.cancel:
             if number in self.jobs:
                 self.jobs[number].cancel()
@@ -101,35 +112,51 @@ class Exchange:
         """The client has gone, so its waiting calls are dropped unrun."""
         self._closed = True
         self.outbox.close()
+        if self._pieces is not None:
+            self._pieces.let_go()
         for job in self.jobs.values():
             job.cancel()
 
-    def _start(self, call: pb.Call, payload: memoryview, now: float) -> None:
+    def _start_all(self, calls: Iterable[pb.Call], payload: memoryview, pieces: Pieces | None) -> None:
+        now, offset = time.monotonic(), 0
+        for call in calls:
+            start, offset = offset, offset + call.payload_bytes
+            try:
+                self._start(call, payload[start:offset], pieces, now)
+            except Exception as error:
+                stale = isinstance(error, VersionMismatch) and call.restartable
+                self._refuse(call, now, CallAborted(str(error)) if stale else error)
+
+    def _start(self, call: pb.Call, payload: memoryview, pieces: Pieces | None, now: float) -> None:
         number = call.id
         if number in self.jobs:
             raise InvalidRequest(f"the id {number} belongs to a call that has not been answered")
         request, regions = to_request(call, payload, now, self._regions)
+        held: list[Region | Pieces] = [*regions]
+        if pieces is not None and pieces.pinned:
+            request.input_pinned = True
+            held.append(pieces)
         request.max_output_bytes = self._max_output_bytes
         reply = pb.Reply(id=number)
-        job = self._backend.engine.submit(request, partial(self._finish, call, reply, regions, now))
+        job = self._backend.engine.submit(request, partial(self._finish, call, reply, held, now))
         self.jobs[number] = job
         if not job.rows:
             reply.inner_row_bytes = job.plan.inner_row_bytes
-        for region in regions:
-            region.hold()
+        for memory in held:
+            memory.hold()
 
     def _finish(
         self,
         call: pb.Call,
         reply: pb.Reply,
-        regions: list[Region],
+        held: list[Region | Pieces],
         started: float,
         outcome: Result | ServerError,
     ) -> None:
         del self.jobs[reply.id]
         self._last_answer_time = now = time.monotonic()
-        for region in regions:
-            region.let_go()
+        for memory in held:
+            memory.let_go()
         if not isinstance(outcome, Result):
             self._refuse(call, started, outcome)
         elif self._closed:
@@ -137,7 +164,7 @@ class Exchange:
         else:
             reply.versions.extend(outcome.versions)
             reply.columns = outcome.outputs[0].shape[-1]
-            if regions and call.HasField("output"):
+            if held and call.HasField("output"):
                 self.outbox.add(reply)
             else:
                 self._send_outputs(reply, outcome)

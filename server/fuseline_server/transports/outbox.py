@@ -1,7 +1,6 @@
 """The replies of one stream that have not been sent yet."""
 
 import asyncio
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,9 +13,9 @@ from fuseline_server.engine.requests import Array
 # Replies join a message until it is this large. Clients in most languages refuse more than 4 MiB by default.
 _FULL_MESSAGE_BYTES = 1 << 20
 # From this size an output gets a message to itself, which saves copying it twice.
-_LARGE_BYTES = 256 << 10
+_LARGE_BYTES = 96 << 10
 # From this size it is copied on another thread, since gRPC's own copies keep the event loop busy.
-HUGE_BYTES = 1 << (40 if os.environ.get("FUSELINE_X_PACK_ON_LOOP") else 20)
+HUGE_BYTES = 1 << 20
 # The stream is not read while so much waits.
 _BACKLOG_BYTES = 16 << 20
 

@@ -9,6 +9,7 @@ import grpc
 from fuseline_server.errors import ServerError
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.exchange import Exchange
+from fuseline_server.transports.pieces import PinnedBuffers
 from fuseline_server.transports.status import status_of
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
@@ -20,6 +21,7 @@ _LIFETIME_SECONDS = 10.0
 class StreamTransport:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._buffers = PinnedBuffers(backend.engine)
 
     def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
         """With no serializers, gRPC passes the messages as bytes."""
@@ -30,7 +32,7 @@ class StreamTransport:
         try:
             backend.access.check_read(context.invocation_metadata())
             backend.engine.check_serving()
-            await _OpenStream(backend, context).run()
+            await _OpenStream(backend, context, self._buffers).run()
         except ServerError as error:
             code, message = status_of(error)
             backend.metrics.record("Stream", "", code.name, 0.0)
@@ -40,11 +42,13 @@ class StreamTransport:
 class _OpenStream:
     """One task owns the reads, since a read that is cancelled or timed out would end the stream."""
 
-    def __init__(self, backend: Backend, context: Context) -> None:
+    def __init__(self, backend: Backend, context: Context, buffers: PinnedBuffers) -> None:
         self._context = context
         self._has_replies = asyncio.Event()
         self._wrote = asyncio.Event()
-        self._exchange = Exchange(backend, backend.settings.max_message_bytes, self._has_replies.set)
+        self._exchange = Exchange(
+            backend, backend.settings.max_message_bytes, self._has_replies.set, buffers=buffers
+        )
 
     async def run(self) -> None:
         duties = (self._read(), self._write(), self._exchange.run_out(_LIFETIME_SECONDS))
