@@ -4,7 +4,7 @@
     python benchmarks/serving.py [--only 'small/*' matvec/shm/32] [--no-peer] [--json FILE] [--py-spy FILE]
 
 A case is WORKLOAD/ROAD/CALLERS. One caller is scored by its median time, and many, in 8 processes, by calls
-a second. Triton is scored by the best of several set-ups. Error is the relative norm against float64.
+a second. Triton runs in the best of the set-ups tried. Error is the relative norm against float64.
 The echo is grpcio alone moving the same bytes. Without a GPU the layers are shrunk, as a rehearsal.
 """
 
@@ -35,6 +35,9 @@ def parse_arguments():
     )
     parser.add_argument("--only", nargs="+", default=["*"], metavar="CASE", help="cases, or globs of them")
     parser.add_argument("--no-peer", action="store_true", help="leave Triton out")
+    parser.add_argument(
+        "--all-setups", action="store_true", help="search Triton's set-ups for the best again"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure there")
     parser.add_argument("--py-spy", type=Path, metavar="FILE", help="add Fuseline's collapsed stacks to it")
     parser.add_argument("--seconds", type=float, default=1, help="how long each run is timed (default: 1)")
@@ -48,10 +51,10 @@ def parse_arguments():
     return options
 
 
-def runs_of(cases, peer):
+def runs_of(cases, peer, all_setups):
     """Triton's further set-ups come last, so that a short budget still leaves a figure for every case."""
     first = [run for case in cases for run in (case.ours, case.peers[0], case.floor)]
-    further = [run for case in cases for run in case.peers[1:]]
+    further = [run for case in cases for run in case.peers[1:] if all_setups]
     return [run for run in dict.fromkeys(first + further) if run and (peer or run.side != "triton")]
 
 
@@ -71,7 +74,7 @@ def main():
         sys.exit(f"Triton is not installed. Pass --no-peer, or run: {triton_server.INSTALL}")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     machine = f"{torch.cuda.get_device_name() if device == 'cuda' else 'no GPU'}, {os.cpu_count()} cores"
-    runs, results, failures = runs_of(options.cases, not options.no_peer), {}, {}
+    runs, results, failures = runs_of(options.cases, not options.no_peer, options.all_setups), {}, {}
 
     def save():
         lines = [report.compare(case, results) for case in options.cases]

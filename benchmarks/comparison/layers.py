@@ -33,13 +33,3 @@ def save_samples(workload, weight, bias, folder):
     answers = EPILOGUES[workload.epilogue](y if bias is None else y + bias.double())
     np.save(folder / "inputs.npy", inputs)
     np.save(folder / "answers.npy", answers.cpu().numpy())
-
-
-def save_weight(weight, path):
-    """Write a .npy file through one reused buffer, since fresh pages cost more than the copy."""
-    buffer = torch.empty(weight[:_BLOCK_ROWS].shape, pin_memory=weight.is_cuda)
-    with path.open("wb") as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": tuple(weight.shape)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for block in weight.split(_BLOCK_ROWS):
-            file.write(buffer[: len(block)].copy_(block).numpy())

@@ -2,7 +2,18 @@
 
 from fuseline.tables import table
 
-_HEADINGS = ("case", "fuseline", "error", "triton", "its error", "its set-up", "ratio", "target", "echo")
+_HEADINGS = (
+    "case",
+    "fuseline",
+    "error",
+    "flags",
+    "triton",
+    "its error",
+    "its set-up",
+    "ratio",
+    "target",
+    "echo",
+)
 
 
 def compare(case, results):
@@ -16,6 +27,7 @@ def compare(case, results):
         "case": str(case),
         "callers": case.callers,
         "fuseline": ours,
+        "fuseline_flags": case.flags,
         "triton": peer,
         "triton_setup": best and f"{best.setup}, {best.road}",
         "echo": results.get(case.floor),
@@ -45,6 +57,7 @@ def _cells(line):
         line["case"],
         figure(ours, line["callers"]),
         f"{ours['error']:.1e}" if ours else "-",
+        line["fuseline_flags"] or "-",
         figure(peer, line["callers"]),
         f"{peer['error']:.1e}" if peer else "-",
         line["triton_setup"] or "-",

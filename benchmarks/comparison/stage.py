@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -21,7 +22,7 @@ class Stage(contextlib.ExitStack):
         self._runs = [run for run in runs if run.workload == workload.name]
         self._tuned = tuned and workload.large
         self._environment = allocator.ENVIRONMENT if self._tuned else {}
-        self._addresses, self._failures = {}, {}
+        self._addresses, self._servers, self._failures = {}, {}, {}
         folder.mkdir()
 
     def starts(self, deadline):
@@ -30,7 +31,9 @@ class Stage(contextlib.ExitStack):
 
         def start(side):
             try:
-                self._addresses[side] = ways[side](deadline)
+                self._addresses[side] = ways[side](
+                    {run.setup for run in self._runs if run.side == side}, deadline
+                )
             except Exception as error:
                 self._failures[side] = error
             return f"{self._workload.name} {side}"
@@ -40,43 +43,40 @@ class Stage(contextlib.ExitStack):
     def measure(self, run, seconds, deadline, profile):
         if run.side in self._failures:
             raise RuntimeError(f"the server did not start: {self._failures[run.side]}")
-        ours = run.side == "fuseline"
-        return callers.measure(
-            run,
-            self._workload,
-            self._addresses[run.side],
-            self._folder,
-            tuned=self._tuned,
-            seconds=seconds,
-            deadline=deadline,
-            watch=partial(watch, self._server, run, profile)
-            if ours
-            else lambda _: contextlib.nullcontext({}),
-        )
+        address, watcher = self._addresses[run.side], lambda _: contextlib.nullcontext({})
+        if run.side == "fuseline":
+            server = self._servers[run.setup]
+            address, watcher = server.address, partial(watch, server, run, profile)
+        options = {"tuned": self._tuned, "seconds": seconds, "deadline": deadline, "watch": watcher}
+        return callers.measure(run, self._workload, address, self._folder, **options)
 
-    def _start_fuseline(self, deadline):
-        workload, files = self._workload, []
-        weight, bias = layers.parameters(workload, self._device)
-        layers.save_samples(workload, weight, bias, self._folder)
-        if workload.epilogue is None:  # 8 GiB load sooner from a file than they upload
-            files.append(self._folder / f"{workload.name}.npy")
-            layers.save_weight(weight, files[0])
-            weight = None
-            torch.cuda.empty_cache()
-        self._server = self.enter_context(Server(*files, "--device", self._device, env=self._environment))
-        if not files:
-            with Client(self._server.address, deadline - time.monotonic()) as client:
-                client.put_layer(workload.name, weight, bias, workload.epilogue)
-        return self._server.address
+    def _start_fuseline(self, setups, deadline):
+        """One server for each set of flags."""
 
-    def _start_triton(self, deadline):
-        setups = {run.setup for run in self._runs if run.side == "triton"}
+        def start(flags):
+            server = Server(*flags.split(), "--device", self._device, env=self._environment)
+            self._servers[flags] = self.enter_context(server)
+
+        def upload(server):
+            with Client(server.address, deadline - time.monotonic()) as client:
+                client.put_layer(self._workload.name, *parameters, self._workload.epilogue or "y")
+
+        with ThreadPoolExecutor(len(setups)) as pool:
+            starting = pool.map(start, setups)
+            parameters = list(layers.parameters(self._workload, self._device))
+            layers.save_samples(self._workload, *parameters, self._folder)
+            list(starting)
+            list(pool.map(upload, self._servers.values()))
+        parameters.clear()
+        torch.cuda.empty_cache()
+
+    def _start_triton(self, setups, deadline):
         serving = triton_server.serve(self._workload, setups, self._device, self._folder, self._environment)
         address, wait = self.enter_context(serving)
         wait(deadline - time.monotonic())
         return address
 
-    def _start_echo(self, deadline):
+    def _start_echo(self, _, deadline):
         share = self._workload.out_features / self._workload.in_features
         _, pipe = self.enter_context(callers.child(self._tuned, echo.serve, share))
         return f"127.0.0.1:{callers.receive(pipe, deadline)}"

@@ -56,20 +56,22 @@ class Run:
 
 @dataclass(frozen=True)
 class Case:
-    """A line of the table. Triton's figure is the best of `peer_setups`, each a model and a road."""
+    """A line of the table. Each of `peer_setups` is a model of Triton's and a road, with the best first."""
 
     workload: str
     road: str
     callers: int
     target: float | None
     peer_setups: tuple[str, ...]
+    flags: str = ""
+    """For Fuseline's server."""
 
     def __str__(self):
         return f"{self.workload}/{self.road}/{self.callers}"
 
     @property
     def ours(self):
-        return Run("fuseline", self.workload, self.road, self.callers)
+        return Run("fuseline", self.workload, self.road, self.callers, self.flags)
 
     @property
     def peers(self):
@@ -86,8 +88,8 @@ def _large_cases(name):
         yield Case(name, road, 1, target, (f"pinned:{road}", f"pageable:{road}"))
 
 
-_ONE_SMALL = ("x1:grpc", "x1:stream")
-_MANY_SMALL = ("x2:grpc", "x2:stream", "x1:grpc", "x4:grpc")
+_ONE_SMALL = ("x1:stream", "x1:grpc")
+_MANY_SMALL = ("x4:grpc", "x4:stream", "x2:grpc", "x2:stream", "x1:grpc")
 _MANY_MATVEC = ("x4:grpc", "x1:grpc")
 
 CASES = [
