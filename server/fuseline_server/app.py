@@ -36,7 +36,7 @@ def check(settings: Settings) -> int:
 
 
 def serve(settings: Settings) -> int:
-    """Run until a signal (0) or the loss of the device (1)."""
+    """Run until a signal (0) or the loss of the device or a front end (1)."""
     # The runner needs the GIL for microseconds at a time, and by default may wait 5 ms for it.
     sys.setswitchinterval(0.0005)
     return uvloop.run(_serve(settings))
@@ -58,7 +58,7 @@ async def _serve(settings: Settings) -> int:
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    endings = [asyncio.create_task(event.wait()) for event in (signalled, engine.lost)]
+    endings = [asyncio.create_task(event.wait()) for event in (signalled, engine.lost, server.broken)]
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(server.stop)
@@ -80,7 +80,7 @@ async def _serve(settings: Settings) -> int:
             await _drain(server, engine, settings)
     engine.stop()
     logger.info("stopped")
-    return 1 if engine.lost.is_set() else 0
+    return 1 if engine.lost.is_set() or server.broken.is_set() else 0
 
 
 async def _load(engine: Engine, specs: list[LayerSpec]) -> None:

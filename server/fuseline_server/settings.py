@@ -33,6 +33,8 @@ class Settings:
     device: str = "auto"
     host: str = "127.0.0.1"
     port: int = 50051
+    front_ends: int = 0
+    busy_poll: float = 0.002
     socket_dir: Path | None = None
     metrics_host: str = "127.0.0.1"
     metrics_port: int = 9464
@@ -126,6 +128,15 @@ def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     flag("--socket-dir", "DIR", Path, "the shared-memory socket's folder (default: a private one)")
     flag("--metrics-host", "HOST", _host, "the address for Prometheus (default: as --host)")
     flag("--metrics-port", "PORT", port, "the port for Prometheus; 0 takes a free one")
+
+    group = parser.add_argument_group("speed")
+    flag("--front-ends", "N", _number(int, 0, 64), "share the port among so many processes, for many callers")
+    flag(
+        "--busy-poll",
+        "SECONDS",
+        _number(float, 0, 1),
+        "on a GPU, stay awake this long for the next small call",
+    )
 
     group = parser.add_argument_group("limits")
     flag("--max-queue-bytes", "SIZE", _size(1), "what accepted calls may hold together")

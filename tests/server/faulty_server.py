@@ -30,7 +30,7 @@ from fuseline_server.engine.device import CpuDevice
 from fuseline_server.engine.express import Express
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.plans import Plan
-from fuseline_server.transports import server
+from fuseline_server.transports.server import Server
 
 FOLDER = Path(os.environ["FAULTS"])
 
@@ -83,13 +83,13 @@ def losable(real):
     return synchronize
 
 
-def bind_loopback(grpc_server, backend, real=server._bind):
-    return real(grpc_server, replace(backend, settings=replace(backend.settings, host="127.0.0.1")))
+def listen(server, settings, real=Server._listen):
+    return real(server, replace(settings, host="127.0.0.1"))
 
 
 if (FOLDER / "impatient").exists():
     engine._STUCK_SECONDS = 3
-server._bind = bind_loopback
+Server._listen = listen
 Express.takes = takes
 Plan.run = run
 Loader._prepare = prepare

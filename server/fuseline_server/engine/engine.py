@@ -52,7 +52,7 @@ class Engine:
         registry = Registry()
         self._planner = Planner(registry, device.slice_products)
         self._runner = Runner(device, self._buffers, on_completion, on_loss)
-        self._express = Express(device, self._deliver, self._runner.submit, self._give_up)
+        self._express = Express(device, settings.busy_poll, self._deliver, self._runner.submit, self._give_up)
         loader = Loader(device, self._buffers, on_loss)
         self.library = Library(registry, self._planner, loader, metrics, device.total_memory)
 

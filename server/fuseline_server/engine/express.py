@@ -6,7 +6,6 @@ cost many times what the batch does. Nothing here waits for the device, and what
 
 import asyncio
 import logging
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -30,10 +29,6 @@ _BATCH_BYTES = 1 << 20
 _EAGER_SECONDS = 0.002
 _POLL_SECONDS = 0.001
 
-_SPIN_SECONDS = float(os.environ.get("FUSELINE_X_SPIN_MS", 0)) / 1000
-_BLOCK_SECONDS = float(os.environ.get("FUSELINE_X_BLOCK_US", 0)) / 1e6
-_OFF = bool(os.environ.get("FUSELINE_X_NO_EXPRESS"))
-
 
 class _Flight(NamedTuple):
     plan: Plan
@@ -54,6 +49,7 @@ class Express:
     def __init__(
         self,
         device: Device,
+        busy_poll: float,
         deliver: Callable[[Completion], object],
         hand_over: Callable[[Job], object],
         on_loss: Callable[[BaseException], object],
@@ -64,7 +60,7 @@ class Express:
         self._hand_over = hand_over
         self._on_loss = on_loss
         self._loop = asyncio.get_running_loop()
-        self._most_weights = 0 if _OFF else device.express_weights
+        self._most_weights = device.express_weights
         self._upload, self._download = device.bind_express()
         self._input, self._output = DeviceBuffer(device, _BATCH_BYTES), DeviceBuffer(device, _BATCH_BYTES)
         self._host_input = HostBuffer(device, _BATCH_BYTES)
@@ -74,7 +70,10 @@ class Express:
         self._waiting: dict[Plan, deque[Job]] = {}
         self._flight: _Flight | None = None
         self._stepping = False
-        self._spin_until = 0.0
+        # Waking the loop costs a caller a fifth of a small call. It is kept awake only while that pays:
+        # when the last call came within this long of the answer before it.
+        self._busy_poll = busy_poll if device.torch_device.type == "cuda" else 0.0
+        self._awake_seconds = self._landed = 0.0
 
     def takes(self, job: Job) -> bool:
         plan = job.plan
@@ -85,6 +84,7 @@ class Express:
         if jobs is None:
             jobs = self._waiting[job.plan] = deque()
         jobs.append(job)
+        self._awake_seconds = self._busy_poll if job.submitted < self._landed + self._busy_poll else 0.0
         if not self._stepping:
             self._stepping = True
             self._loop.call_soon(self._step)
@@ -109,22 +109,20 @@ class Express:
         self.flush()
         try:
             flight = self._flight
-            if flight is not None and _BLOCK_SECONDS:
-                while not flight.marks[-1].reached() and time.monotonic() < flight.launched + _BLOCK_SECONDS:
-                    pass
             if flight is not None and flight.marks[-1].reached():
                 self._flight, self.waited_seconds = None, 0.0
                 self.flush()
                 self._deliver(_land(flight))
-                if _SPIN_SECONDS:
-                    self._spin_until = time.monotonic() + _SPIN_SECONDS
+                self._landed = time.monotonic()
         except Exception as error:
             self._on_loss(error)
             return
         if self._flight is not None and time.monotonic() > self._flight.launched + _EAGER_SECONDS:
             self.waited_seconds += _POLL_SECONDS
             self._loop.call_later(_POLL_SECONDS, self._step)
-        elif self._flight is not None or self._waiting or time.monotonic() < self._spin_until:
+        elif (
+            self._flight is not None or self._waiting or time.monotonic() < self._landed + self._awake_seconds
+        ):
             self._loop.call_soon(self._step)
         else:
             self._stepping = False
