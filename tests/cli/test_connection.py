@@ -34,6 +34,14 @@ def test_a_server_that_is_down(fuseline, nobody):
         assert (result.code, result.err.count("\n")) == (5, 1)
 
 
+@pytest.mark.parametrize("verb", ["health", "layers"])
+def test_a_bare_port_or_a_url_is_no_address(fuseline, nobody, verb):
+    for slip in (nobody.rpartition(":")[2], f"http://{nobody}"):
+        for result in (fuseline(verb, on=slip), fuseline(verb, "--server", slip, on=nobody)):
+            assert result.code == 2
+            assert "expected HOST:PORT" in result.err
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make certificates")
 def test_tokens_and_mutual_tls(fuseline, start_server, monkeypatch):
     for name in ("server", "client"):

@@ -63,7 +63,14 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         text += f" [${variable}]" if variable else ""
         group.add_argument(flag, help=text, default=value, **more)
 
-    add("--server", "default: localhost:50051", "FUSELINE_SERVER", "localhost:50051", metavar="HOST:PORT")
+    add(
+        "--server",
+        "default: localhost:50051",
+        "FUSELINE_SERVER",
+        "localhost:50051",
+        type=_target,
+        metavar="HOST:PORT",
+    )
     add("--json", "print JSON instead of text", default=False, action="store_true")
     add("--timeout", "default: 60; 5 for health, none for put", type=_seconds, metavar="SECONDS")
     add("--transport", "default: auto", default="auto", choices=("auto", "grpc", "shm"))
@@ -201,6 +208,12 @@ def _add_bench(add_verb: _AddVerb) -> None:
     )
     bench.add_argument("--dtype", choices=_DTYPES, default="float32", help="of the input; default: float32")
     bench.add_argument("--in-place", action="store_true", help="call with Client.empty buffers and out=")
+
+
+def _target(text: str) -> str:
+    if text.isdecimal() or text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"expected HOST:PORT, as in localhost:50051, got {text!r}")
+    return text
 
 
 def _count(text: str) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fuseline import Client
 from fuseline.checkpoints import open_checkpoint
+from fuseline.checkpoints.checkpoint import is_weight_file
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit, UsageError
 from fuseline.codec import Array
@@ -58,7 +59,7 @@ def _version(options: Namespace) -> str | list[str] | None:
 
 
 def _read_input(path: Path) -> Array:
-    if path.suffix.lower() not in (".npy", ".npz", ".safetensors", ".pt"):
+    if not is_weight_file(path.name):
         raise UsageError(f"expected the input as a .npy file after the layer's name, got {str(path)!r}")
     tensors = list(open_checkpoint(path).tensors.values())
     if len(tensors) != 1:
@@ -75,6 +76,8 @@ def _check_outputs(*paths: Path | None) -> None:
     for path in named:
         if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: expected a file in a folder that exists")
+        if is_weight_file(path.name) and path.suffix.lower() != ".npy":
+            raise UsageError(f"results are saved in the .npy format, which {path} would misname")
 
 
 def _save(array: Array, path: Path) -> None:

@@ -6,12 +6,14 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import NoReturn
 
 from tqdm import tqdm
 
 from fuseline import Client, LayerExistsError, LayerInfo
 from fuseline.checkpoints import StoredLayer, discover_layers, open_checkpoint, pick_layer
+from fuseline.checkpoints.checkpoint import is_weight_file
 from fuseline.checkpoints.errors import some
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit, UsageError
@@ -65,6 +67,11 @@ def _every_layer(options: Namespace) -> list[StoredLayer]:
 def _named_layer(options: Namespace) -> StoredLayer:
     if options.only:
         raise UsageError("--only keeps the file's own names: leave NAME out, or pick a tensor with --weight")
+    if is_weight_file(options.name) and Path(options.name).is_file():
+        raise UsageError(
+            f"expected the layer's name first, got the file {options.name}: "
+            "use `fuseline put NAME FILE`, and --bias for a bias's file"
+        )
     vectors = dict(options.vector)
     if len(vectors) != len(options.vector):
         raise UsageError("two --vector options have the same name")
