@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fuseline.checkpoints import CheckpointError, discover_layers, open_checkpoint, pick_layer
-from tests.weight_files import gpt2, random, save
+from tests.weight_files import gpt2, random, save, save_sharded
 
 
 @pytest.fixture
@@ -45,6 +45,7 @@ def test_matrices_are_found_and_the_rest_passed_over(checkpoint, name):
         ({"table": random(3, 5), "ids": np.arange(3)}, (3, 5), None),
         ({"weight": random(2, 5), "bias": np.array([[1.0], [2.0]])}, (2, 5), [1, 2]),
         ({"coef_": random(5, dtype=np.float64), "intercept_": np.array(2.5)}, (1, 5), [2.5]),
+        ({"weight": random(5), "bias": np.array(2.5)}, (1, 5), [2.5]),
         ({"coef": random(3, 5), "intercept": np.array(0)}, (3, 5), [0, 0, 0]),
         (
             {"coef_": random(1, 5), "intercept_": np.array([4.0]), "classes_": np.array(["a", "b"])},
@@ -65,6 +66,23 @@ def test_a_lone_layer_takes_the_files_stem(checkpoint, tensors, shape, bias):
 def test_a_matrix_is_not_served_without_what_may_be_its_bias(checkpoint):
     with pytest.raises(CheckpointError, match=r"config.*'W' \(float32 \[3, 5\]\), 'b'"):
         discover_layers([checkpoint({"W": random(3, 5), "b": random(3)})])
+
+
+@pytest.mark.parametrize("beside", [{"fc.bias": random(3)}, {"fc.weight_scale": random(3, 1)}])
+def test_what_lies_beside_a_quantised_weight_is_not_served_in_its_place(checkpoint, beside):
+    model = checkpoint({"fc.weight": np.ones((3, 5), np.int8), **beside})
+    for load in (lambda: discover_layers([model]), lambda: pick_layer(model, "fc")):
+        with pytest.raises(CheckpointError, match=r"'fc\.weight' \(int8"):
+            load()
+
+
+def test_shards_named_one_by_one_do_not_lose_a_bias(tmp_path):
+    folder = save_sharded(tmp_path / "model", {"fc.weight": random(3, 5)})
+    rest = save(folder / "model-00002.safetensors", {"fc.bias": random(3), "head.weight": random(2, 3)})
+    shards = [open_checkpoint(path) for path in (folder / "model-00001.safetensors", rest)]
+    with pytest.raises(CheckpointError, match=r"'fc\.bias' is in .*00002.*name the folder"):
+        discover_layers(shards)
+    assert set(by_name(discover_layers(shards, ["head"]))) == {"head"}
 
 
 @pytest.mark.parametrize("only", [[], ["*"], ["*.c_fc"], ["*.attn.c_proj"], ["transformer.wte", "*.attn.*"]])

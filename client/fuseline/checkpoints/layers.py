@@ -42,6 +42,19 @@ class _Pair:
     bias: StoredTensor | None
 
     @property
+    def is_linear(self) -> bool:
+        """Whether these make a linear layer, and not a norm or a convolution."""
+        weight, bias = self.weight, self.bias
+        if not weight.size or len(weight.shape) not in (1, 2):
+            return False
+        if len(weight.shape) == 2:
+            return bias is None or bias.shape != weight.shape or weight.is_vector
+        # A 1-D `coef_` is a regression with one target. A 1-D `weight` is more often a norm's gain.
+        if weight.name == "weight":
+            return bias is not None and bias.size == 1 < weight.size
+        return not weight.name.endswith(".weight")
+
+    @property
     def stored_transposed(self) -> bool:
         shape = self.weight.shape
         return (
@@ -81,6 +94,7 @@ def discover_layers(
         if transpose is None:
             _refuse_unknown_orientation(checkpoint, list(chosen.values()))
         for name, pair in chosen.items():
+            _refuse_parted_bias(checkpoint, pair, checkpoints)
             weight = Matrix(pair.weight, transpose=bool(transpose))
             bias = None if pair.bias is None else _vector(pair.bias, weight, "the bias")
             layers.append(StoredLayer(name, checkpoint.path, weight, bias))
@@ -143,14 +157,13 @@ def _pairs(checkpoint: Checkpoint) -> dict[str, _Pair]:
     pairs = {}
     for tensor in floating:
         prefix, _, last = tensor.name.rpartition(".")
-        # A 1-D `weight` is a norm's gain; a 1-D `coef_` is a regression with one target.
-        if last in _BIAS_OF and len(tensor.shape) in ((2,) if last == "weight" else (1, 2)) and tensor.size:
-            pair = _pair(checkpoint, tensor)
-            is_norm = pair.bias is not None and pair.bias.shape == tensor.shape and not tensor.is_vector
-            if not is_norm:
-                pairs[prefix or checkpoint.stem] = pair
+        if last in _BIAS_OF and (pair := _pair(checkpoint, tensor)).is_linear:
+            pairs[prefix or checkpoint.stem] = pair
     if not pairs and len(floating) == 1 and len(floating[0].shape) in (1, 2):
-        pairs[checkpoint.stem] = _Pair(floating[0], None)
+        # Beside a larger array, such as a quantised weight, it is that array's bias or scale.
+        largest = max(tensor.size for tensor in checkpoint.tensors.values())
+        if floating[0].size == largest:
+            pairs[checkpoint.stem] = _Pair(floating[0], None)
     return pairs
 
 
@@ -181,6 +194,17 @@ def _no_layer(checkpoint: Checkpoint) -> CheckpointError:
         advice = "name the `weight` and `bias` in a config, or to `fuseline put`"
         return CheckpointError(checkpoint.path, f"has no matrix called NAME.weight; {advice}: {held}")
     return CheckpointError(checkpoint.path, f"has no float64, float32, float16 or bfloat16 matrix: {held}")
+
+
+def _refuse_parted_bias(checkpoint: Checkpoint, pair: _Pair, checkpoints: Sequence[Checkpoint]) -> None:
+    """Shards that are named one by one, as by `model/*.safetensors`, may part a weight from its bias."""
+    for other in checkpoints if pair.bias is None else ():
+        if pair.weight.name not in other.tensors and (bias := _pair(other, pair.weight).bias):
+            raise CheckpointError(
+                checkpoint.path,
+                f"has {pair.weight.name!r}, but {bias.name!r} is in {other.path}; "
+                "name the folder of a sharded model, not its shards",
+            )
 
 
 def _refuse_unknown_orientation(checkpoint: Checkpoint, chosen: Sequence[_Pair]) -> None:
