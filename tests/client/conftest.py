@@ -32,10 +32,16 @@ def layer(server):
 
 
 @pytest.fixture(scope="session")
-def gated(tmp_path_factory):
-    """A server whose layer `gated` holds the device while the switch "gate" is on. It also serves `fc`."""
+def gated_server(tmp_path_factory):
     with FaultyServer(tmp_path_factory.mktemp("faults")) as server:
         with Client(server.address, transport="grpc") as client:
             put_fc(client)
             put_fc(client, "gated")
         yield server
+
+
+@pytest.fixture
+def gated(gated_server):
+    """A server whose layer `gated` holds the device while the switch "gate" is on. It also serves `fc`."""
+    gated_server.wait_for_queue(0)  # or the last test's work could still be at the gate
+    return gated_server

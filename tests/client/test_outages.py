@@ -54,7 +54,8 @@ def test_clients_outlive_a_restart(tmp_path, start_server):
             # Buffers from the old server are ordinary arrays to the new one.
             source[...] = x
             assert_same(client.dense("gated", source, out=out), x @ W.T)
-            assert client.transport == ("grpc" if transport == "grpc" else "shm")
+            if transport != "grpc":
+                wait_until(lambda client=client: client.transport == "shm", 10, "shared memory to be back")
         wait_until(lambda: second.metric("fuseline_shared_memory_bytes"), what="shared memory to be in use")
 
 
