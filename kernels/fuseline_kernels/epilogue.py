@@ -4,6 +4,7 @@ import ast
 import difflib
 import keyword
 import math
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -65,11 +66,12 @@ def _parse(text: str) -> ast.expr:
         raise EpilogueError(f"an epilogue is a string such as 'relu(y)', got {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:
         raise EpilogueError(f"the epilogue has {len(text)} characters; the limit is {MAX_CHARACTERS}")
-    if not text.strip():
+    # Joining the lines lets a YAML block scalar hold a long expression. A comment ends with its own line.
+    joined = " ".join(re.sub(r"#[^\r\n]*", "", text).split())
+    if not joined:
         raise EpilogueError("the epilogue is empty; 'y' leaves the result as it is")
     try:
-        # Joining the lines lets a YAML block scalar hold a long expression.
-        return ast.parse(" ".join(text.split()), mode="eval").body
+        return ast.parse(joined, mode="eval").body
     except SyntaxError as error:
         raise EpilogueError(f"the epilogue {text!r} is not an expression: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:

@@ -69,12 +69,12 @@ class FusedLinear(nn.Module):
     @classmethod
     def from_linear(
         cls,
-        linear: nn.Linear,
+        linear: nn.Linear | nn.Embedding,
         epilogue: str = "y",
         vectors: Mapping[str, Tensor] | None = None,
         precision: str = "high",
     ) -> Self:
-        return cls(linear.weight, linear.bias, epilogue, vectors, precision)
+        return cls(linear.weight, getattr(linear, "bias", None), epilogue, vectors, precision)
 
     @property
     def dtype(self) -> torch.dtype:

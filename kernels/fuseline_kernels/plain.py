@@ -24,7 +24,8 @@ def matvec(A: Tensor, v: Tensor) -> Tensor:
     if v.shape not in ((columns,), (columns, 1)):
         raise ValueError(f"v must have shape [{columns}] or [{columns}, 1], got {list(v.shape)}")
     if native.resolve_device(A.device).type == "cpu":
-        return (A.float() @ v.float()).to(v.dtype)
+        with torch.autocast("cpu", enabled=False):
+            return (A.float() @ v.float()).to(v.dtype)
     if A.numel() == 0:
         return v.new_zeros(rows, *v.shape[1:])
     run = _matvec_operator if torch.compiler.is_compiling() else _matvec

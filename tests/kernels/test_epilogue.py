@@ -155,6 +155,7 @@ def nested_where(depth):
     ("text", "cause"),
     [
         ("", "empty"),
+        ("# y", "empty"),
         ("y +", "not an expression"),
         ("y\0", "not an expression"),
         ("rellu(y)", "did you mean 'relu'"),
@@ -193,7 +194,8 @@ def test_a_vector_needs_a_free_identifier(name):
 
 
 @pytest.mark.parametrize(
-    ("text", "factor"), [("y" + "+y" * 64, 65), (nested_where(SLOTS), 1), ("\n 2 *\n y\n", 2)]
+    ("text", "factor"),
+    [("y" + "+y" * 64, 65), (nested_where(SLOTS), 1), ("\n 2 *\n y\n", 2), ("y  # as it is\n / 2", 0.5)],
 )
 def test_the_limits_themselves_run(device, text, factor):
     x = torch.arange(4.0, device=device)

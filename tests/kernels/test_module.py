@@ -22,6 +22,11 @@ def test_stands_in_for_a_linear_layer(device):
     assert "epilogue='relu(y) / 2'" in repr(layer)
 
 
+def test_an_embedding_is_a_layer_with_no_bias():
+    table = nn.Embedding(5, 3)
+    torch.testing.assert_close(FusedLinear.from_linear(table)(torch.eye(3)), table.weight.T)
+
+
 def test_float64_one_row_and_a_scalar_bias(device):
     weight = torch.tensor([1.0, 2.0], dtype=torch.float64, device=device)
     layer = FusedLinear(weight, 0.5)
@@ -100,8 +105,9 @@ def test_gradients_are_refused(device):
 
 def test_casts_and_autocast_leave_the_accuracy_alone(device):
     layer, x = make_layer(device), torch.randn(5, 150, device=device)
-    expected = layer(x)
+    expected, product = layer(x), matvec(x, x[0])
     with torch.autocast(device.type):
+        assert torch.equal(matvec(x, x[0]), product)
         assert torch.equal(nn.Sequential(layer).half()(x), expected)
 
 
