@@ -32,6 +32,8 @@ def _tensor_to_numpy(tensor: Any) -> Array:
     if tensor.dtype == torch.bfloat16:
         bits: Array = tensor.detach().resolve_neg().view(torch.int16).numpy(force=True)
         return bits.view(codec.BFLOAT16)
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # float8, which torch cannot hand to NumPy
+        tensor = tensor.float()
     array: Array = tensor.numpy(force=True)
     return array
 

@@ -12,7 +12,7 @@ import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
-from fuseline.errors import FuselineError, UnavailableError, closed_error, error_for
+from fuseline.errors import DeadlineExceededError, FuselineError, UnavailableError, closed_error, error_for
 from fuseline.forks import GATE
 from fuseline.roads.endpoint import RETRY_SECONDS, SERVICE, Endpoint, LazyChannel, backoff, time_left
 from fuseline.v1 import fuseline_pb2 as pb
@@ -77,7 +77,7 @@ class Control:
                 queued.put(request)
             queued.put(None)
             if upload.code() != grpc.StatusCode.OK:
-                raise self._error(upload)
+                raise self._error(upload, deadline, "; for a large layer, pass timeout=math.inf")
             return pb.PutLayerResponse.FromString(upload.result()).layer
         finally:
             upload.cancel()
@@ -103,16 +103,19 @@ class Control:
             except grpc.RpcError as failure:
                 pause = backoff(next(failures))
                 if failure.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() + pause >= give_up:
-                    raise self._error(failure) from None
+                    raise self._error(failure, deadline) from None
                 time.sleep(pause)
             except ValueError:
                 raise closed_error() from None
             else:
                 return kind.FromString(data)
 
-    def _error(self, failure: grpc.RpcError) -> FuselineError:
+    def _error(self, failure: grpc.RpcError, deadline: float, advice: str = "") -> FuselineError:
         if failure.code() == grpc.StatusCode.UNAVAILABLE:
             return UnavailableError(
                 f"the server at {self._endpoint.target} is unavailable: {failure.details()}"
             )
+        # Long before the deadline, this status is the server's own, and its message says why.
+        if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED and time.monotonic() > deadline - 1:
+            return DeadlineExceededError(f"the timeout passed before the server answered{advice}")
         return error_for(failure.code(), failure.details())

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -184,7 +184,7 @@ def _seconds(timeout: float) -> float:
 
 def _sizes(shape: int | Sequence[int]) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
         if min(sizes, default=0) >= 0 and math.prod(sizes) < 1 << 56:
             return sizes
     except TypeError:

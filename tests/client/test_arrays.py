@@ -91,6 +91,13 @@ def test_a_tensor_gives_a_tensor_on_its_own_device(client, layer, dtype, device)
     check(indices, fc(x).argmax(1, keepdims=True), torch.int64)
 
 
+def test_float8_goes_as_float32_and_a_shape_may_be_an_array(client, layer):
+    x, out = integers(SMALL, IN), client.empty(np.array([SMALL, OUT]))
+    for small in (x.astype(ml_dtypes.float8_e4m3fn), torch.from_numpy(x).to(torch.float8_e4m3fn)):
+        assert_same(np.asarray(client.dense(layer, small)), fc(x))
+    assert_same(client.dense(layer, x, out=out), fc(x))
+
+
 def test_out_may_have_any_strides_and_sets_the_dtype(client, layer):
     for rows in SIZES:
         x = integers(rows, IN)
@@ -140,6 +147,7 @@ MISTAKES = {
     "number of seconds, got '5'": lambda c: c.dense("fc", X, timeout="5"),
     "shape of an array, got (-1, 2)": lambda c: c.empty((-1, 2)),
     "'localhost:50051', got 'http://": lambda _: Client("http://localhost:50051"),
+    "got '50051'": lambda _: Client("50051"),
     "'auto', 'grpc' or 'shm', got 'tcp'": lambda _: Client(transport="tcp"),
     "ChannelCredentials, got 'ca.pem'": lambda _: Client(tls="ca.pem"),
     "printable ASCII": lambda _: Client(token="one\ntwo"),

@@ -83,7 +83,7 @@ def test_a_frozen_server_fails_calls_at_their_deadline(gated, transport):
                 for rows in (SMALL, LARGE):
                     with fails("DEADLINE_EXCEEDED"):
                         client.dense("fc", x[:rows], timeout=0.1)
-                with fails("DEADLINE_EXCEEDED"):
+                with fails("DEADLINE_EXCEEDED", "the timeout passed"):
                     client.put_layer("other", W, timeout=0.1)
                 if transport == "shm":
                     with fails("DEADLINE_EXCEEDED"):

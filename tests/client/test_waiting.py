@@ -79,7 +79,7 @@ def test_a_cancelled_coroutine_withdraws_its_call_alone(gated, road, rows):
     wait_until(lambda: cancelled() == before + 1, what="the call to count as cancelled")
 
 
-def test_a_cancelled_upload_leaves_no_layer(gated):
+def test_a_cancelled_or_timed_out_upload_leaves_no_layer(gated):
     async def run():
         async with AsyncClient(gated.address) as client:
             with gated.switch("slow-load"):
@@ -87,7 +87,10 @@ def test_a_cancelled_upload_leaves_no_layer(gated):
                 await asyncio.to_thread(gated.wait_until_held)
                 upload.cancel()
                 await asyncio.to_thread(wait_until, lambda: cancelled() > before, 10)
-            await client.put_layer(name, integers(4, 4))
+                with fails("DEADLINE_EXCEEDED", "timeout=math.inf"):
+                    await client.put_layer(name, integers(4, 4), timeout=1)
+            await client.put_layer(unique_name(), integers(4, 4))
+            assert name not in [each.name for each in await client.layers()]
 
     def cancelled():
         return gated.metric("fuseline_requests_total", method="PutLayer", code="CANCELLED")

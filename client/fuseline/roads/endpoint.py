@@ -1,6 +1,7 @@
 """Where the server is, and how to connect to it."""
 
 import math
+import re
 import threading
 import time
 from dataclasses import dataclass, field
@@ -39,7 +40,7 @@ class Endpoint:
 
     @classmethod
     def of(cls, target: str, token: str | None, tls: bool | grpc.ChannelCredentials | None) -> "Endpoint":
-        if not isinstance(target, str) or not target or target.startswith(("http://", "https://")):
+        if not isinstance(target, str) or re.fullmatch(r"\d*|https?://.*", target):
             raise InvalidArgumentError(f"expected a gRPC target such as 'localhost:50051', got {target!r}")
         if not (tls is None or isinstance(tls, bool | grpc.ChannelCredentials)):
             raise InvalidArgumentError(f"expected tls to be True or grpc.ChannelCredentials, got {tls!r:.80}")
