@@ -1,12 +1,14 @@
 """Layers on a GPU, on the project's own kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from . import native
 from .epilogue import Epilogue
 from .packing import Packed, describe, pack, unpack
-from .plan import FEW_ROWS, Scheme, Shape, ceil_div, plan_launch
+from .plan import FEW_ROWS, Plan, Scheme, Shape, ceil_div, plan_launch
 from .program import encode
 from .weights import Weights
 
@@ -46,6 +48,18 @@ class CudaLayer:
         else:
             _linear(x, out, self._packed, bias, self.vectors, program, self._shape, few_rows, self._hopper)
 
+    def bind(
+        self, x: Tensor, out: Tensor, workspace: Tensor, few_rows: bool, fused: bool
+    ) -> Callable[[], None] | None:
+        """`run` as one native call, if the workspace is large enough."""
+        gpu, rows = native.gpu(x.get_device()), x.shape[0]
+        plan = plan_launch(self._shape, rows, few_rows, self._hopper, gpu.processors)
+        if plan.workspace_bytes > workspace.nbytes or not 0 < rows <= _MAX_LAUNCH_ROWS or x.stride(1) != 1:
+            return None
+        bias, program = (self.bias, self._program) if fused else (None, ())
+        layer = describe(self._shape, self._packed, bias, self.vectors, program)
+        return gpu.bind("linear", layer, _call(x, out, workspace, plan))
+
 
 def _linear(
     x: Tensor,
@@ -70,21 +84,24 @@ def _linear(
         return
     x = native.with_contiguous_rows(x)
     workspace = x.new_empty(plan.workspace_bytes, dtype=torch.uint8)
+    gpu.launch("linear", describe(shape, packed, bias, vectors, program), _call(x, out, workspace, plan))
+
+
+def _call(x: Tensor, out: Tensor, workspace: Tensor, plan: Plan) -> native.Call:
     base = workspace.data_ptr()
-    call = native.Call(
+    return native.Call(
         native.matrix(x),
         native.matrix(out),
         base,
         base + plan.scales_offset,
         base + plan.exponents_offset,
         base + plan.partials_offset,
-        rows,
+        x.shape[0],
         plan.padded_rows,
         plan.tile_rows,
         plan.span_steps,
         plan.wgmma,
     )
-    gpu.launch("linear", describe(shape, packed, bias, vectors, program), call)
 
 
 @torch.library.custom_op("fuseline::linear", mutates_args=("out",), device_types="cuda")

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 import torch
@@ -132,6 +133,21 @@ class FusedLinear(nn.Module):
             self._layer.run(rows[part], scores, few_rows, True)
             select_top(scores, values[part], indices[part])
         return values.view(*x.shape[:-1], k), indices.view(*x.shape[:-1], k)
+
+    def bind(
+        self, x: Tensor, out: Tensor, workspace: Tensor, *, fused: bool = True, total_rows: int | None = None
+    ) -> Callable[[], object]:
+        """`forward` (or `product`, if not `fused`) from one fixed matrix to another, checked once, here.
+
+        On a GPU, with `workspace` large enough, each call is one native launch on the stream that is
+        current now. The caller keeps this layer and the tensors alive, and the tensors apart.
+        """
+        rows, few_rows = self._rows(x, total_rows)
+        self._check_out(out, (len(rows), self.out_features), None)
+        launch = None
+        if isinstance(self._layer, cuda.CudaLayer):
+            launch = self._layer.bind(rows, out, workspace, few_rows, fused)
+        return launch or partial(self._run, rows, None, out, total_rows, fused)
 
     def extra_repr(self) -> str:
         return (

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from ctypes import c_int32, c_int64, c_void_p
 from functools import cache
 from typing import Literal
@@ -95,11 +96,20 @@ class Gpu:
         if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.launch(name, *arguments)
+        self.bind(name, *arguments)()
+
+    def bind(self, name: str, *arguments: object) -> Callable[[], None]:
+        """`launch`, on the stream that is current now, for a thread whose current device is this GPU."""
         # The public current_stream() builds a Stream object, which takes as long as the launch.
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        error = self._functions[name](Target(stream, self._index, self.processors, self._major), *arguments)
-        if error:
-            raise RuntimeError(f"CUDA error in {name}: {error.decode()}")
+        target = Target(stream, self._index, self.processors, self._major)
+        function = self._functions[name]
+
+        def launch() -> None:
+            if error := function(target, *arguments):
+                raise RuntimeError(f"CUDA error in {name}: {error.decode()}")
+
+        return launch
 
 
 @cache

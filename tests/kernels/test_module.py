@@ -134,6 +134,15 @@ def test_moves_between_devices(gpu):
     torch.testing.assert_close(model.cpu()(x), expected, atol=3e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("workspace_bytes", [0, 2**20])
+def test_a_bound_call_reads_its_input_afresh(device, workspace_bytes):
+    layer, (x, out) = make_layer(device), torch.zeros(2, 5, 150, device=device)
+    launch = layer.bind(x, out, torch.empty(workspace_bytes, dtype=torch.uint8, device=device))
+    x.normal_()
+    launch()
+    assert torch.equal(out, layer(x))
+
+
 def test_runs_on_the_current_stream(gpu):
     layer, x = make_layer(gpu), torch.randn(5, 150, device=gpu)
     expected, late = layer(x), torch.zeros_like(x)

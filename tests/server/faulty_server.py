@@ -42,7 +42,7 @@ def wait_at(gate):
         time.sleep(0.005)
 
 
-def run(plan, source, target, rows, real=Plan.run):
+def run(plan, source, target, rows, workspace=None, real=Plan.run):
     kind = plan.name.partition(".")[0]
     if kind in ("gated", "sticky", "fatal"):
         wait_at("gate")
@@ -56,7 +56,7 @@ def run(plan, source, target, rows, real=Plan.run):
         raise RuntimeError(f"CUDA error in {__file__}")
     if kind == "fatal":
         raise SystemExit
-    return real(plan, source, target, rows)
+    return real(plan, source, target, rows, workspace)
 
 
 def takes(express, job, real=Express.takes):

@@ -126,11 +126,11 @@ def test_a_random_mix_of_requests_each_gets_its_own_answer(monkeypatch, make_dev
     rng, real_run = random.Random(0), plans.Plan.run
     weights = {"a": integers(24, 1024), "b": integers(40, 1024)}
 
-    def run(plan, source, target, rows):
+    def run(plan, source, target, rows, workspace=None):
         on_loop = threading.current_thread() is threading.main_thread()
         if (rows > 20 or on_loop) and random.random() < 0.3:
             raise torch.OutOfMemoryError
-        return real_run(plan, source, target, rows)
+        return real_run(plan, source, target, rows, workspace)
 
     if short_of_memory:
         monkeypatch.setattr(plans.Plan, "run", run)

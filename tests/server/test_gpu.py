@@ -83,7 +83,7 @@ def test_a_large_file_and_a_large_upload_agree_and_leave_no_copy_on_the_gpu(star
         layer = second.put("fc", weight)
         assert first.layers()["fc"].version == layer.version
         for server, stubs in ((from_file, first), (uploaded, second)):
-            wait_until(lambda server=server: reserved(server) < 1.5 * layer.resident_bytes)
+            wait_until(lambda server=server: reserved(server) < layer.resident_bytes + 28 * MIB)
             np.testing.assert_array_equal(stubs.matvec("fc", x), weight.astype(np.float32) @ x)
     (stored,) = StateFolder.read(tmp_path / "state")
     assert np.array_equal(stored.weight.rows(0, len(weight)), weight)

@@ -25,6 +25,7 @@ from fuseline_server.engine.runner import Completion
 logger = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 20
+_WORKSPACE_BYTES = 16 << 20
 # A batch is polled at every turn of the loop for so long, and then by a timer.
 _EAGER_SECONDS = 0.002
 _POLL_SECONDS = 0.001
@@ -63,6 +64,7 @@ class Express:
         self._most_weights = device.express_weights
         self._upload, self._download = device.bind_express()
         self._input, self._output = DeviceBuffer(device, _BATCH_BYTES), DeviceBuffer(device, _BATCH_BYTES)
+        self._workspace = device.allocate(_WORKSPACE_BYTES)
         self._host_input = HostBuffer(device, _BATCH_BYTES)
         # One is read by the callbacks while the next batch fills the other.
         self._host_outputs = deque(HostBuffer(device, _BATCH_BYTES) for _ in range(2))
@@ -155,7 +157,8 @@ class Express:
         began = upload.mark()
         upload.copy(self._input.address, self._host_input.address, size)
         uploaded = upload.mark()
-        results = plan.run(self._input, None if plan.operation is Operation.TOP_K else self._output, rows)
+        target = None if plan.operation is Operation.TOP_K else self._output
+        results = plan.run(self._input, target, rows, self._workspace)
         computed = download.mark()
 
         host, offsets, end = self._host_outputs[0], [], rows * plan.output_row_bytes

@@ -1,6 +1,6 @@
 """What a kind of request computes. Requests with the same plan can share a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise, zip_longest
 from typing import Any
 
@@ -56,6 +56,7 @@ class Plan:
         self.weights: int = sum(layer.module.in_features * layer.module.out_features for layer in layers)
         self.inner_row_bytes: int = sum(4 * layer.module.out_features for layer in layers[:-1])
         self.batch_rows = self._batch_rows(products)
+        self._launches: dict[int, tuple[Callable[[], object], torch.Tensor]] = {}
 
     def _batch_rows(self, products: int) -> int:
         modules = [layer.module for layer in self.layers]
@@ -64,8 +65,21 @@ class Plan:
         rows = min(rows, max(FEW_ROWS, products // self.weights), 4 * FEW_ROWS if self.few else rows)
         return int(rows - rows % _TILE_ROWS if rows > _TILE_ROWS else rows)
 
-    def run(self, source: DeviceBuffer, target: DeviceBuffer | None, rows: int) -> Sequence[torch.Tensor]:
-        """Queue the kernels. Top-k makes its own outputs, and takes no `target`."""
+    def run(
+        self,
+        source: DeviceBuffer,
+        target: DeviceBuffer | None,
+        rows: int,
+        workspace: torch.Tensor | None = None,
+    ) -> Sequence[torch.Tensor]:
+        """Queue the kernels. Top-k makes its own outputs, and takes no `target`.
+
+        A `workspace` says that these buffers and this stream come every time, so a launch can be kept.
+        """
+        if workspace is not None and rows in self._launches:
+            launch, out = self._launches[rows]
+            launch()
+            return (out,)
         total_rows = min(rows, FEW_ROWS) if self.few else max(rows, FEW_ROWS + 1)
         x = source.matrix(rows, self.in_features, self.input_dtype)
         for layer in self.layers[:-1]:
@@ -74,8 +88,13 @@ class Plan:
         if target is None:
             return [output.contiguous() for output in last.top_k(x, self.width, total_rows=total_rows)]
         out = target.matrix(rows, self.width, TORCH_DTYPES[self.output_dtypes[0]])
-        apply = last.product if self.operation is Operation.MATVEC else last.forward
-        apply(x, out=out, total_rows=total_rows)
+        fused = self.operation is not Operation.MATVEC
+        if workspace is not None and len(self.layers) == 1:
+            launch = last.bind(x, out, workspace, fused=fused, total_rows=total_rows)
+            self._launches[rows] = launch, out
+            launch()
+        else:
+            (last.forward if fused else last.product)(x, out=out, total_rows=total_rows)
         return (out,)
 
 
