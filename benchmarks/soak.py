@@ -3,6 +3,7 @@
     python benchmarks/soak.py [--seconds 180]
 
 Exits 1 on a wrong answer, a failure that nothing explains, memory that grows, or an unclean shutdown.
+The server reads its usual variables, such as FUSELINE_FRONT_ENDS.
 Inputs and weights are small whole numbers, so every answer is checked exactly.
 """
 
@@ -16,6 +17,10 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
 import grpc
@@ -35,11 +40,14 @@ SCALES = (1, -2, 4)
 CALLERS = 6
 GROWTH_ALLOWED = {"host MiB": 128, "GPU MiB": 128, "descriptors": 24}
 
+Tally = collections.Counter[tuple[str, str]]  # by kind of call and outcome
+Sample = dict[str, float]
+
 
 class Workload:
     """The same in every process. `swapped` is `weight` times one of SCALES, and changes all the time."""
 
-    def __init__(self, width):
+    def __init__(self, width: int) -> None:
         rng = np.random.default_rng(0)
         self.weight = rng.integers(-3, 4, (width, width)).astype(np.float32)
         self.head = rng.integers(-1, 2, (100, width)).astype(np.float32)
@@ -52,20 +60,22 @@ class Workload:
 class Traffic:
     """One client's calls. Each method makes a kind of call, and says whether its answer was right."""
 
-    def __init__(self, work, client, stub, seed):
+    def __init__(
+        self, work: Workload, client: AsyncClient, stub: fuseline_pb2_grpc.FuselineStub, seed: float
+    ) -> None:
         self.work, self.client, self.stub, self.rng = work, client, stub, random.Random(seed)
 
-    def rows(self, sizes=(1, 1, 1, 3, 64, 65, 300, 3000)):
+    def rows(self, sizes: Sequence[int] = (1, 1, 1, 3, 64, 65, 300, 3000)) -> slice:
         count = self.rng.choice(sizes)
         start = self.rng.randrange(POOL_ROWS - count)
         return slice(start, start + count)
 
-    async def dense(self):
+    async def dense(self) -> bool:
         rows, dtype = self.rows(), self.rng.choice(list(codec.FLOAT_TYPES))
         y = await self.client.dense("fixed", self.work.x[rows].astype(dtype), dtype=np.float32)
         return np.array_equal(y, self.work.relu[rows])
 
-    async def in_place(self):
+    async def in_place(self) -> bool:
         rows = self.rows((65, 1000))
         x = await self.client.empty(self.work.x[rows].shape)
         out = await self.client.empty(x.shape)
@@ -73,49 +83,49 @@ class Traffic:
         await self.client.dense("fixed", x, out=out)
         return np.array_equal(out, self.work.relu[rows])
 
-    async def swapped(self):
+    async def swapped(self) -> bool:
         rows = self.rows()
         y = await self.client.dense("swapped", self.work.x[rows])
         return any(np.array_equal(y, scale * self.work.y[rows]) for scale in SCALES)
 
-    async def chain(self):
+    async def chain(self) -> bool:
         rows = self.rows()
         return np.array_equal(
             await self.client.dense(["fixed", "head"], self.work.x[rows]), self.work.chained[rows]
         )
 
-    async def matvec(self):
+    async def matvec(self) -> bool:
         row = self.rows((1,)).start
         return np.array_equal(await self.client.matvec("fixed", self.work.x[row]), self.work.y[row])
 
-    async def top_k(self):
+    async def top_k(self) -> bool:
         rows = self.rows((1, 5, 70))
         values, indices = await self.client.top_k("fixed", self.work.x[rows], 10)
         order = np.argsort(-self.work.relu[rows], axis=1, kind="stable")[:, :10]
         best = np.take_along_axis(self.work.relu[rows], order, 1)
         return np.array_equal(indices, order) and np.array_equal(values, best)
 
-    async def unary(self):
+    async def unary(self) -> bool:
         rows = self.rows((1, 7, 100))
         request = pb.DenseLayerRequest(layer="fixed", input=codec.encode(self.work.x[rows]))
         response = await self.stub.DenseLayer(request, timeout=60)
         return np.array_equal(codec.decode(response.output), self.work.relu[rows])
 
-    async def nan(self):
+    async def nan(self) -> bool:
         rows = self.rows((2, 100))
         x = self.work.x[rows].copy()
         x[0, 0] = np.nan
         y = await self.client.dense("fixed", x)
         return np.isnan(y[0]).all() and np.array_equal(y[1:], self.work.relu[rows][1:])
 
-    async def bad_shape(self):
+    async def bad_shape(self) -> bool:
         try:
             await self.client.dense("fixed", self.work.x[self.rows(), 1:])
         except FuselineError as error:
             return error.code is grpc.StatusCode.INVALID_ARGUMENT
         return False
 
-    async def hurried(self):
+    async def hurried(self) -> bool:
         rows = self.rows()
         try:
             y = await self.client.dense("fixed", self.work.x[rows], timeout=0.001)
@@ -123,13 +133,13 @@ class Traffic:
             return error.code is grpc.StatusCode.DEADLINE_EXCEEDED
         return np.array_equal(y, self.work.relu[rows])
 
-    async def cancelled(self):
+    async def cancelled(self) -> bool:
         try:
             return await asyncio.wait_for(self.dense(), self.rng.uniform(0, 0.005))
         except TimeoutError:
             return True
 
-    async def run(self, until, tally):
+    async def run(self, until: float, tally: Tally) -> None:
         kinds = [self.dense, self.in_place, self.swapped, self.chain, self.matvec, self.top_k, self.unary]
         kinds += [self.nan, self.bad_shape, self.hurried, self.cancelled]
         while time.monotonic() < until:
@@ -141,8 +151,10 @@ class Traffic:
             tally[call.__name__, outcome] += 1
 
 
-def run_client(address, width, transport, until, results, started):
-    async def main():
+def run_client(
+    address: str, width: int, transport: str, until: float, results: Queue | None, started: Event
+) -> None:
+    async def main() -> Tally:
         work, tally = Workload(width), collections.Counter()
         async with (
             AsyncClient(address, transport=transport) as client,
@@ -159,20 +171,23 @@ def run_client(address, width, transport, until, results, started):
         results.put(tally)
 
 
-def measure(server):
+def measure(server: Server) -> Sample:
     """This server's own figures, whoever else uses the GPU. Shared memory is checked apart, at the end."""
-    memory, descriptors = psutil.Process(server.pid).memory_info(), 0
-    for link in Path(f"/proc/{server.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            descriptors += "memfd:" not in str(link.readlink())
+    engine, private, descriptors = psutil.Process(server.pid), 0, 0
+    for process in (engine, *engine.children()):
+        memory = process.memory_info()
+        private += memory.rss - memory.shared
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                descriptors += "memfd:" not in str(link.readlink())
     return {
-        "host MiB": (memory.rss - memory.shared) / MIB,
+        "host MiB": private / MIB,
         "GPU MiB": server.metric("fuseline_gpu_memory_reserved_bytes") / MIB,
         "descriptors": descriptors,
     }
 
 
-def soak(server, admin, width, seconds):
+def soak(server: Server, admin: Client, width: int, seconds: float) -> tuple[Tally, list[Sample]]:
     """Swap layers and kill clients while the traffic runs. Returns the tally and the measurements."""
     work, processes = Workload(width), multiprocessing.get_context("spawn")
     admin.put_layer("fixed", work.weight, epilogue="relu(y) / 2")
@@ -182,7 +197,7 @@ def soak(server, admin, width, seconds):
     os.environ["OMP_NUM_THREADS"] = "2"
     until, results = time.monotonic() + seconds, processes.Queue()
 
-    def start(transport, results):
+    def start(transport: str, results: Queue | None) -> tuple[BaseProcess, Event]:
         started = processes.Event()
         arguments = (server.address, width, transport, until, results, started)
         process = processes.Process(target=run_client, args=arguments, daemon=True)
@@ -213,7 +228,7 @@ def soak(server, admin, width, seconds):
     return tally, samples
 
 
-def faults_in(server, tally, samples):
+def faults_in(server: Server, tally: Tally, samples: list[Sample]) -> Iterator[str]:
     for (kind, outcome), count in sorted(tally.items()):
         print(f"{count:10,}  {kind}: {outcome}")
         if outcome != "right":
@@ -239,11 +254,11 @@ def faults_in(server, tally, samples):
     yield from errors_logged(server)
 
 
-def errors_logged(server):
+def errors_logged(server: Server) -> list[str]:
     return [line for line in server.log.splitlines() if " INFO " not in line and " WARNING " not in line]
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=180, help="how long to run (default: 180)")
     seconds = parser.parse_args().seconds

@@ -4,6 +4,7 @@ python benchmarks/swap_latency.py [--seconds 4]
 """
 
 import argparse
+import ctypes
 import itertools
 import multiprocessing
 import sys
@@ -18,7 +19,7 @@ from fuseline import Client
 from tests.harness import Server, wait_until
 
 
-def swap_for_ever(address, width, swaps):
+def swap_for_ever(address: str, width: int, swaps: ctypes.c_int) -> None:
     weight = np.random.default_rng(1).random((width, width), np.float32)
     with Client(address) as client:
         for count in itertools.count(1):
@@ -27,7 +28,7 @@ def swap_for_ever(address, width, swaps):
             swaps.value = count
 
 
-def latencies(client, x, seconds):
+def latencies(client: Client, x: np.ndarray, seconds: float) -> list[float]:
     """In milliseconds. Every answer must have the bits of the first."""
     first, times, until = client.dense("steady", x), [], time.monotonic() + seconds
     while (start := time.monotonic()) < until:
@@ -38,7 +39,7 @@ def latencies(client, x, seconds):
     return times
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=4, help="for each of the two phases (default: 4)")
     seconds, processes = parser.parse_args().seconds, multiprocessing.get_context("spawn")

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -204,10 +205,10 @@ def _number(kind: type[int] | type[float], least: int, most: int) -> Callable[[s
 
 def _size(least: int, most: int = 1 << 60) -> Callable[[str], int]:
     def convert(text: str) -> int:
-        match = re.fullmatch(r"(\d+) ?(?:([kmgt])i?)?b?", text.lower())
+        match = re.fullmatch(r"(\d+|\d+\.\d+(?= ?[kmgt])) ?(?:([kmgt])i?)?b?", text.lower())
         if match is None:
             raise argparse.ArgumentTypeError(f"expected a size such as 1048576, 64MiB or 2G, got {text!r}")
-        size = int(match[1]) << _UNITS[match[2] or ""]
+        size = int(Fraction(match[1]) * (1 << _UNITS[match[2] or ""]))
         if not least <= size <= most:
             raise argparse.ArgumentTypeError(f"expected from {least} to {most} bytes, got {size}")
         return size

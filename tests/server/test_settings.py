@@ -72,3 +72,7 @@ def test_the_version_is_printed(capsys):
     with pytest.raises(SystemExit) as caught:
         parse_settings(["--version"], {})
     assert (caught.value.code, capsys.readouterr().out) == (0, f"fuseline-server {__version__}\n")
+
+
+def test_a_size_may_be_a_fraction_of_its_unit():
+    assert parse_settings(["--max-queue-bytes", "1.5G"], {}).max_queue_bytes == 3 << 29

@@ -29,7 +29,7 @@ class Admission:
             if output_bytes > limit:
                 raise LimitExceeded(
                     f"the output would take {output_bytes} bytes, but a reply holds at most {limit} "
-                    "(--max-message-bytes); send fewer rows in one call"
+                    f"(--max-message-bytes){_advice(rows)}"
                 )
             held += output_bytes
         else:
@@ -37,7 +37,7 @@ class Admission:
         if held > self.max_bytes:
             raise LimitExceeded(
                 f"the call's input and output take {held} bytes, but the whole queue holds "
-                f"{self.max_bytes} (--max-queue-bytes); send fewer rows in one call"
+                f"{self.max_bytes} (--max-queue-bytes){_advice(rows)}"
             )
 
         charge = min(held + min(rows, plan.batch_rows) * passing, self.max_bytes)
@@ -64,3 +64,7 @@ class Admission:
 
     def unhold(self, size: int) -> None:
         self.bytes -= size
+
+
+def _advice(rows: int) -> str:
+    return "; send fewer rows in one call" if rows > 1 else ", which is too little for one row of this layer"
