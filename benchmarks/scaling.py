@@ -9,6 +9,7 @@ Every row of every answer is checked exactly. Exits 1 if a bound is broken.
 import argparse
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from fuseline import Client
+from fuseline.codec import Array
 from fuseline.tables import table
 from tests.harness import Server
 
@@ -33,29 +35,29 @@ MOST_MIB_FOR_A_CALL = 1024
 MOST_GROWTH = {"server MiB": 64, "client MiB": 64, "server descriptors": 12, "client descriptors": 12}
 
 
-def put_layer(client):
+def put_layer(client: Client) -> None:
     """It doubles its input, so that an answer costs little to check."""
     client.put_layer("double", 2 * np.eye(WIDTH, dtype=np.float32), replace=True)
 
 
-def distinct_rows(count, width=WIDTH):
+def distinct_rows(count: int, width: int = WIDTH) -> Array:
     """Overlapping windows on one vector of small whole numbers: any size, in almost no memory."""
     numbers = np.random.default_rng(0).integers(-99, 100, count + width - 1).astype(np.float32)
     return np.lib.stride_tricks.sliding_window_view(numbers, width)
 
 
-def check(x, y):
+def check(x: Array, y: Array) -> None:
     for start in range(0, len(x), 1024):
         if not np.array_equal(y[start : start + 1024], 2 * x[start : start + 1024]):
             raise AssertionError(f"a wrong answer near row {start}")
 
 
-def with_peak_growth(pid, function):
+def with_peak_growth(pid: int, function: Callable[[], object]) -> tuple[float, float]:
     """The seconds that `function` takes, and the most MiB that a process gained meanwhile."""
     process = psutil.Process(pid)
     before = peak = process.memory_info().rss
 
-    def timed():
+    def timed() -> float:
         began = time.perf_counter()
         function()
         return time.perf_counter() - began
@@ -68,7 +70,7 @@ def with_peak_growth(pid, function):
     return running.result(), (peak - before) / MIB
 
 
-def growing_calls(server, client, usual_mib):
+def growing_calls(server: Server, client: Client, usual_mib: int) -> Iterator[tuple[int, float, float]]:
     """Yields each size's MiB, its best of three times, and the server's growth in MiB.
 
     Results go to an `out` that has been touched, so that the times leave out this process's page faults.
@@ -84,18 +86,18 @@ def growing_calls(server, client, usual_mib):
         yield multiple * usual_mib, min(seconds for seconds, _ in tries), max(mib for _, mib in tries)
 
 
-def many_calls(server, client, count):
+def many_calls(server: Server, client: Client, count: int) -> dict[str, float]:
     """What both ends gained between the early rounds and the late ones. One call in 500 is chunked."""
     inputs, processes = (
         distinct_rows(8192),
         {"server": psutil.Process(server.pid), "client": psutil.Process()},
     )
 
-    def call(number):
+    def call(number: int) -> None:
         x = inputs if number % 500 == 0 else inputs[number % 8000 :][: 1 + number % 3]
         check(x, client.dense("double", x))
 
-    def usage():
+    def usage() -> Iterator[tuple[str, float]]:
         for name, process in processes.items():
             yield f"{name} MiB", process.memory_info().rss / MIB
             yield f"{name} descriptors", process.num_fds()
@@ -111,7 +113,7 @@ def many_calls(server, client, count):
     }
 
 
-def main():
+def main() -> str | int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -23,13 +23,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks.comparison import report
-from benchmarks.comparison.workloads import CASES, WORKLOADS
+from benchmarks.comparison.workloads import CASES, WORKLOADS, Case, Run
 
 START_SECONDS = 120
 RUN_SECONDS = 20
 
 
-def parse_arguments():
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -51,14 +51,14 @@ def parse_arguments():
     return options
 
 
-def runs_of(cases, peer, all_setups):
+def runs_of(cases: list[Case], peer: bool, all_setups: bool) -> list[Run]:
     """Triton's further set-ups come last, so that a short budget still leaves a figure for every case."""
     first = [run for case in cases for run in (case.ours, case.peers[0], case.floor)]
     further = [run for case in cases for run in case.peers[1:] if all_setups]
     return [run for run in dict.fromkeys(first + further) if run and (peer or run.side != "triton")]
 
 
-def main():
+def main() -> int:
     began, options = time.monotonic(), parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Imported late, since each caller's process imports this file too.
@@ -67,7 +67,7 @@ def main():
     from benchmarks.comparison import triton_server
     from benchmarks.comparison.stage import Stage
 
-    def say(text):
+    def say(text: str) -> None:
         print(f"[{time.monotonic() - began:5.1f} s] {text}", flush=True)
 
     if not (options.no_peer or triton_server.installed()):
@@ -76,7 +76,7 @@ def main():
     machine = f"{torch.cuda.get_device_name() if device == 'cuda' else 'no GPU'}, {os.cpu_count()} cores"
     runs, results, failures = runs_of(options.cases, not options.no_peer, options.all_setups), {}, {}
 
-    def save():
+    def save() -> list[report.Figures]:
         lines = [report.compare(case, results) for case in options.cases]
         if options.json:
             every = {str(run): figures for run, figures in results.items()}

@@ -8,6 +8,6 @@ _SETTINGS = (("MALLOC_ARENA_MAX", -8, 1), ("MALLOC_MMAP_MAX_", -4, 0), ("MALLOC_
 ENVIRONMENT = {name: str(16 << 30 if value < 0 else value) for name, _, value in _SETTINGS}
 
 
-def tune_this_process():
+def tune_this_process() -> None:
     for _, number, value in _SETTINGS:
         ctypes.CDLL(None).mallopt(number, value)

@@ -5,13 +5,19 @@ import multiprocessing
 import os
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.comparison import allocator
 from benchmarks.comparison.clients import CONNECT
+from benchmarks.comparison.workloads import Run, Workload
+from fuseline.codec import Array
 
 _PROCESSES = min(os.cpu_count(), 8)
 # Large calls settle after about this many, once the buffers on both ends have been touched.
@@ -25,7 +31,7 @@ CONTEXT.set_forkserver_preload([__name__, "tritonclient.grpc"])
 
 
 @contextlib.contextmanager
-def child(tuned, function, *arguments):
+def child(tuned: bool, function: Callable[..., None], *arguments: object) -> Iterator[tuple[Any, Connection]]:
     """Run `function(*arguments, pipe)` in a process, and yield its id and the other end of the pipe."""
     ours, theirs = CONTEXT.Pipe()
     process = CONTEXT.Process(target=_child, args=(tuned, function, arguments, theirs), daemon=True)
@@ -38,7 +44,7 @@ def child(tuned, function, *arguments):
         process.join()
 
 
-def receive(pipe, deadline):
+def receive(pipe: Connection, deadline: float) -> Any:
     if not pipe.poll(max(deadline - time.monotonic(), 0)):
         raise TimeoutError("the run took too long")
     if isinstance(message := pipe.recv(), Exception):
@@ -46,7 +52,17 @@ def receive(pipe, deadline):
     return message
 
 
-def measure(run, workload, address, folder, *, tuned, seconds, deadline, watch):
+def measure(
+    run: Run,
+    workload: Workload,
+    address: str,
+    folder: Path,
+    *,
+    tuned: bool,
+    seconds: float,
+    deadline: float,
+    watch: Callable[[int], contextlib.AbstractContextManager[dict[str, Any]]],
+) -> dict[str, Any]:
     """The figures of a run. `watch(pid)` is entered around the timed part, with one caller's process."""
     count = min(run.callers, _PROCESSES)
     with contextlib.ExitStack() as stack:
@@ -74,7 +90,9 @@ def measure(run, workload, address, folder, *, tuned, seconds, deadline, watch):
     }
 
 
-def _child(tuned, function, arguments, pipe):
+def _child(
+    tuned: bool, function: Callable[..., None], arguments: tuple[object, ...], pipe: Connection
+) -> None:
     if tuned:
         allocator.tune_this_process()
     try:
@@ -83,7 +101,7 @@ def _child(tuned, function, arguments, pipe):
         pipe.send(RuntimeError(traceback.format_exc(limit=-2)))
 
 
-def _call(run, workload, address, folder, share, pipe):
+def _call(run: Run, workload: Workload, address: str, folder: Path, share: range, pipe: Connection) -> None:
     inputs, answers = (np.load(folder / name, mmap_mode="r") for name in ("inputs.npy", "answers.npy"))
     with CONNECT[run.side](address, run, workload) as bind, ThreadPoolExecutor(len(share)) as pool:
         calls = [bind(np.array(inputs[number])) for number in share]
@@ -98,12 +116,12 @@ def _call(run, workload, address, folder, share, pipe):
     pipe.poll(None)  # until it is killed, since it may still be watched
 
 
-def _warm(call):
+def _warm(call: Callable[[], object]) -> None:
     for _ in range(_WARM_CALLS):
         call()
 
 
-def _repeat(start, end, call):
+def _repeat(start: float, end: float, call: Callable[[], Array | None]) -> tuple[list[float], Array | None]:
     """Each call's time runs to the start of the next, so that the times add up to the whole run."""
     times, began = [], time.monotonic()
     while True:
@@ -116,7 +134,7 @@ def _repeat(start, end, call):
         y, began = None, now
 
 
-def _error(y, exact, workload):
+def _error(y: Array, exact: Array, workload: Workload) -> float:
     rows = y.reshape(workload.rows, workload.out_features)[workload.checked_rows]
     error = float(np.linalg.norm(rows - exact) / np.linalg.norm(exact))
     if not error < _WRONG:

@@ -3,24 +3,30 @@
 import asyncio
 import contextlib
 import queue
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
 
 import grpc
 import uvloop
+
+from benchmarks.comparison.workloads import Run, Workload
+from fuseline.codec import Array
 
 _CHUNK_BYTES = 2 << 20
 _CONNECTIONS = 4
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
 
 
-def serve(reply_share, pipe):
+def serve(reply_share: float, pipe: Connection) -> None:
     """Answer each message with that share of its bytes. The port goes down `pipe`."""
 
-    async def echo(_, context):
+    async def echo(_: object, context: Any) -> None:
         while isinstance(data := await context.read(), bytes):
             await context.write(data[: int(len(data) * reply_share)])
 
-    async def run():
+    async def run() -> None:
         handlers = {"Echo": grpc.stream_stream_rpc_method_handler(echo)}
         server = grpc.aio.server(options=_OPTIONS)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("echo", handlers)])
@@ -33,17 +39,17 @@ def serve(reply_share, pipe):
 
 
 @contextlib.contextmanager
-def connect(address, _run, _workload):
+def connect(address: str, _run: Run, _workload: Workload) -> Iterator[Callable[[Array], Callable[[], None]]]:
     """Sends an input's bytes, cut beforehand into chunks, over a few connections."""
     with ThreadPoolExecutor(_CONNECTIONS) as pool, contextlib.ExitStack() as stack:
 
-        def open_stream(chunks):
+        def open_stream(chunks: list[bytes]) -> Callable[[], None]:
             outgoing = queue.SimpleQueue()
             channel = stack.enter_context(grpc.insecure_channel(address, _OPTIONS))
             replies = channel.stream_stream("/echo/Echo")(iter(outgoing.get, None))
             stack.callback(outgoing.put, None)
 
-            def exchange():
+            def exchange() -> None:
                 for chunk in chunks:
                     outgoing.put(chunk)
                 for _ in chunks:
@@ -51,12 +57,12 @@ def connect(address, _run, _workload):
 
             return exchange
 
-        def bind(x):
+        def bind(x: Array) -> Callable[[], None]:
             data = x.data.cast("B")
             chunks = [bytes(data[at : at + _CHUNK_BYTES]) for at in range(0, len(data), _CHUNK_BYTES)]
             first, *others = [open_stream(chunks[n::_CONNECTIONS]) for n in range(len(chunks))[:_CONNECTIONS]]
 
-            def call():
+            def call() -> None:
                 running = [pool.submit(exchange) for exchange in others]
                 first()
                 for future in running:

@@ -1,7 +1,11 @@
 """A workload's weights, inputs and float64 answers. Every process that asks gets the same weights."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
+
+from benchmarks.comparison.workloads import Workload
 
 _BLOCK_ROWS = 64
 
@@ -12,7 +16,7 @@ EPILOGUES = {
 }
 
 
-def parameters(workload, device):
+def parameters(workload: Workload, device: str) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The weight and bias as `nn.Linear` draws them; for a plain product, `torch.rand` and no bias."""
     generator = torch.Generator(device).manual_seed(0)
     bound = workload.in_features**-0.5
@@ -24,7 +28,7 @@ def parameters(workload, device):
     return weight, None if workload.epilogue is None else bias
 
 
-def save_samples(workload, weight, bias, folder):
+def save_samples(workload: Workload, weight: torch.Tensor, bias: torch.Tensor | None, folder: Path) -> None:
     """Write an input for each caller, and the exact answer to its checked rows."""
     shape = (workload.most_callers, workload.rows, workload.in_features)
     inputs = np.random.default_rng(0).random(shape, np.float32)

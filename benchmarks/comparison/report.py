@@ -1,6 +1,11 @@
 """The comparison's table."""
 
+from typing import Any
+
+from benchmarks.comparison.workloads import Case, Run
 from fuseline.tables import table
+
+Figures = dict[str, Any]
 
 _HEADINGS = (
     "case",
@@ -16,7 +21,7 @@ _HEADINGS = (
 )
 
 
-def compare(case, results):
+def compare(case: Case, results: dict[Run, Figures]) -> Figures:
     """A case's figures. `results` maps each run that succeeded to its own."""
     ours = results.get(case.ours)
     best = max(
@@ -36,21 +41,21 @@ def compare(case, results):
     }
 
 
-def text(lines):
+def text(lines: list[Figures]) -> str:
     return table(_HEADINGS, [_cells(line) for line in lines], numbers=("fuseline", "triton", "ratio", "echo"))
 
 
-def figure(result, callers):
+def figure(result: Figures | None, callers: int) -> str:
     if result is None:
         return "-"
     return f"{result['p50_ms']:.3f} ms" if callers == 1 else f"{result['calls_per_second']:,.0f} calls/s"
 
 
-def _speed(case, result):
+def _speed(case: Case, result: Figures) -> float:
     return 1 / result["p50_ms"] if case.callers == 1 else result["calls_per_second"]
 
 
-def _cells(line):
+def _cells(line: Figures) -> tuple[str, ...]:
     ours, peer, ratio, target = line["fuseline"], line["triton"], line["ratio"], line["target"]
     missed = ratio is not None and target is not None and ratio < target
     return (

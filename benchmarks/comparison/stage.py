@@ -2,13 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.comparison import allocator, callers, echo, layers, triton_server
 from benchmarks.comparison.watch import watch
+from benchmarks.comparison.workloads import Run, Workload
 from fuseline import Client
 from tests.harness import Server
 
@@ -16,7 +20,9 @@ from tests.harness import Server
 class Stage(contextlib.ExitStack):
     """Every server and caller of a workload gets the same malloc settings."""
 
-    def __init__(self, workload, runs, device, folder, tuned):
+    def __init__(
+        self, workload: Workload, runs: Iterable[Run], device: str, folder: Path, tuned: bool
+    ) -> None:
         super().__init__()
         self._workload, self._device, self._folder = workload, device, folder
         self._runs = [run for run in runs if run.workload == workload.name]
@@ -25,11 +31,11 @@ class Stage(contextlib.ExitStack):
         self._addresses, self._servers, self._failures = {}, {}, {}
         folder.mkdir()
 
-    def starts(self, deadline):
+    def starts(self, deadline: float) -> list[Callable[[], str]]:
         """Functions that each start one side, and may run at once. A side that fails fails only its runs."""
         ways = {"fuseline": self._start_fuseline, "triton": self._start_triton, "echo": self._start_echo}
 
-        def start(side):
+        def start(side: str) -> str:
             try:
                 self._addresses[side] = ways[side](
                     {run.setup for run in self._runs if run.side == side}, deadline
@@ -40,7 +46,7 @@ class Stage(contextlib.ExitStack):
 
         return [partial(start, side) for side in {run.side for run in self._runs}]
 
-    def measure(self, run, seconds, deadline, profile):
+    def measure(self, run: Run, seconds: float, deadline: float, profile: Path | None) -> dict[str, Any]:
         if run.side in self._failures:
             raise RuntimeError(f"the server did not start: {self._failures[run.side]}")
         address, watcher = self._addresses[run.side], lambda _: contextlib.nullcontext({})
@@ -50,14 +56,14 @@ class Stage(contextlib.ExitStack):
         options = {"tuned": self._tuned, "seconds": seconds, "deadline": deadline, "watch": watcher}
         return callers.measure(run, self._workload, address, self._folder, **options)
 
-    def _start_fuseline(self, setups, deadline):
+    def _start_fuseline(self, setups: set[str], deadline: float) -> None:
         """One server for each set of flags."""
 
-        def start(flags):
+        def start(flags: str) -> None:
             server = Server(*flags.split(), "--device", self._device, env=self._environment)
             self._servers[flags] = self.enter_context(server)
 
-        def upload(server):
+        def upload(server: Server) -> None:
             with Client(server.address, deadline - time.monotonic()) as client:
                 client.put_layer(self._workload.name, *parameters, self._workload.epilogue or "y")
 
@@ -70,13 +76,13 @@ class Stage(contextlib.ExitStack):
         parameters.clear()
         torch.cuda.empty_cache()
 
-    def _start_triton(self, setups, deadline):
+    def _start_triton(self, setups: set[str], deadline: float) -> str:
         serving = triton_server.serve(self._workload, setups, self._device, self._folder, self._environment)
         address, wait = self.enter_context(serving)
         wait(deadline - time.monotonic())
         return address
 
-    def _start_echo(self, _, deadline):
+    def _start_echo(self, _: set[str], deadline: float) -> str:
         share = self._workload.out_features / self._workload.in_features
         _, pipe = self.enter_context(callers.child(self._tuned, echo.serve, share))
         return f"127.0.0.1:{callers.receive(pipe, deadline)}"

@@ -1,6 +1,7 @@
 """The model that Triton's Python back end runs: eager PyTorch in strict float32, with dynamic batching."""
 
 import json
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from benchmarks.comparison.workloads import Workload
 _UPLOAD_BYTES = 16 << 20
 
 
-def _output_dtype():
+def _output_dtype() -> np.dtype[np.float32]:
     """Triton's stub was built for NumPy 1, and reads an item's size where NumPy 2 keeps a dtype's flags.
 
     Outputs could go by DLPack instead, but that costs Triton a copy which it would not make on NumPy 1.
@@ -24,7 +25,7 @@ def _output_dtype():
 
 
 class TritonPythonModel:
-    def initialize(self, arguments):
+    def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
         options = json.loads(config["parameters"]["options"]["string_value"])
         workload, device, most = Workload(**options["workload"]), options["device"], config["max_batch_size"]
@@ -41,7 +42,7 @@ class TritonPythonModel:
         for rows in (1, 2, 8, 17, most):  # cuBLAS loads a kernel at its first use
             self._compute(min(rows, most))
 
-    def execute(self, requests):
+    def execute(self, requests: list[Any]) -> list[Any]:
         tensors = [backend.get_input_tensor_by_name(request, "x") for request in requests]
         inputs = [torch.from_dlpack(tensor.to_dlpack()) for tensor in tensors]
         self._compute(self._upload(inputs))
@@ -51,7 +52,7 @@ class TritonPythonModel:
             responses.append(backend.InferenceResponse([output]))
         return responses
 
-    def _upload(self, inputs):
+    def _upload(self, inputs: list[torch.Tensor]) -> int:
         """Join the requests on the device. Staged rows go up while the next are being staged."""
         row = sent = 0
         if self.staging is None:
@@ -67,5 +68,5 @@ class TritonPythonModel:
         self.x[sent:row].copy_(self.staging[sent:row], non_blocking=True)
         return row
 
-    def _compute(self, rows):
+    def _compute(self, rows: int) -> None:
         self.y[:rows].copy_(self.epilogue(torch.nn.functional.linear(self.x[:rows], self.weight, self.bias)))

@@ -11,8 +11,10 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from benchmarks.comparison.workloads import Workload
 from tests.harness import ROOT, wait_until
 
 INSTALL = "pip install --no-deps nvidia-pytriton==0.7.0 && pip install 'tritonclient[grpc]==2.75.0'"
@@ -21,12 +23,14 @@ INSTALL = "pip install --no-deps nvidia-pytriton==0.7.0 && pip install 'tritoncl
 SETUPS = {"x1": (1, True), "x2": (2, True), "x4": (4, True), "pinned": (1, True), "pageable": (1, False)}
 
 
-def installed():
+def installed() -> bool:
     return all(importlib.util.find_spec(name) for name in ("pytriton", "tritonclient"))
 
 
 @contextlib.contextmanager
-def serve(workload, setups, device, folder, environment):
+def serve(
+    workload: Workload, setups: Iterable[str], device: str, folder: Path, environment: dict[str, str]
+) -> Iterator[tuple[str, Callable[[float], object]]]:
     """Start a server with one model for each set-up. Yields its address, and a way to wait for it."""
     home = Path(importlib.util.find_spec("pytriton").origin).parent / "tritonserver"
     for setup in setups:
@@ -56,7 +60,7 @@ def serve(workload, setups, device, folder, environment):
             command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
         )
 
-    def started():
+    def started() -> bool:
         text = log.read_text(errors="replace")
         if process.poll() is not None:
             raise RuntimeError(f"Triton exited with status {process.returncode}:\n{text[-2000:]}")
@@ -72,11 +76,11 @@ def serve(workload, setups, device, folder, environment):
             leftover.unlink()
 
 
-def _most_rows(workload):
+def _most_rows(workload: Workload) -> int:
     return workload.rows * workload.most_callers
 
 
-def _write_model(folder, workload, device):
+def _write_model(folder: Path, workload: Workload, device: str) -> None:
     instances, pinned = SETUPS[folder.name]
     threads = max(min(os.cpu_count() // 2, 8) // instances, 1) if workload.large else 1
     options = {
@@ -103,7 +107,7 @@ def _write_model(folder, workload, device):
     """)
 
 
-def _backends(home, folder):
+def _backends(home: Path, folder: Path) -> Path:
     """The wheel's back end, beside the stub for this version of Python."""
     backend = shutil.copytree(home / "backends/python", folder / "backends/python")
     stub = home / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"
@@ -112,7 +116,7 @@ def _backends(home, folder):
     return backend.parent
 
 
-def _python_environment(home):
+def _python_environment(home: Path) -> dict[str, str]:
     """What lets the stub embed this interpreter."""
     libraries = [home.parent.parent / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
     return {
@@ -122,5 +126,5 @@ def _python_environment(home):
     }
 
 
-def _joined(paths):
+def _joined(paths: Iterable[Path | str | None]) -> str:
     return os.pathsep.join(str(path) for path in paths if path)

@@ -6,15 +6,19 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+from tests.harness import Server
 
 _BUSIEST_THREADS = 5
 
 
 @contextlib.contextmanager
-def watch(server, label, profile, caller):
+def watch(server: Server, label: object, profile: Path | None, caller: int) -> Iterator[dict[str, Any]]:
     """Yields a dict that is filled at the end. Stacks are added to the file `profile`, if there is one."""
     observed, began = {}, time.monotonic()
     totals, threads, caller_seconds = _totals(server), _thread_seconds(server.pid), _cpu_seconds(caller)
@@ -36,23 +40,23 @@ def watch(server, label, profile, caller):
     }
 
 
-def _totals(server):
+def _totals(server: Server) -> Counter[str]:
     totals = Counter()
     for sample in server.samples():
         totals[sample.name] += sample.value
     return totals
 
 
-def _thread_seconds(pid):
+def _thread_seconds(pid: int) -> Counter[int]:
     return Counter({each.id: each.user_time + each.system_time for each in psutil.Process(pid).threads()})
 
 
-def _cpu_seconds(pid):
+def _cpu_seconds(pid: int) -> float:
     return sum(psutil.Process(pid).cpu_times()[:2])
 
 
 @contextlib.contextmanager
-def _py_spy(pid, prefix, profile, *flags):
+def _py_spy(pid: int, prefix: str, profile: Path, *flags: str) -> Iterator[None]:
     """Samples without pausing the process, and writes collapsed stacks as flame-graph tools read them."""
     with tempfile.NamedTemporaryFile("r") as stacks:
         command = ["py-spy", "record", "--nonblocking", "--threads", "--format=raw", "--rate=400", *flags]
