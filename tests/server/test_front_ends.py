@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from fuseline import codec
+from fuseline_server.settings import Settings
+from fuseline_server.transports import port
 from tests.harness import run_server, wait_until
 from tests.server import test_bad_days, test_metrics, test_roads, test_unary
 from tests.server.faults import FaultyServer
@@ -91,6 +93,13 @@ def test_a_reply_that_is_not_read_stays_charged_to_the_queue(server, stubs):
 
 def test_another_server_cannot_share_the_port(server):
     process = run_server("--port", server.port, "--front-ends", 1)
+    assert process.returncode == 1
+    assert "Address already in use" in process.stderr.splitlines()[-1]
+
+
+def test_nor_can_one_that_starts_before_the_first_has_begun_to_listen():
+    with port.reserve(Settings(port=0)) as reservation, port.claim(Settings(), reservation):
+        process = run_server("--port", reservation.getsockname()[1], "--front-ends", 1)
     assert process.returncode == 1
     assert "Address already in use" in process.stderr.splitlines()[-1]
 

@@ -38,6 +38,8 @@ def test_a_layer_is_listed_as_it_was_uploaded(stubs):
 def test_a_vector_is_one_row_and_a_scalar_bias_is_broadcast(stubs):
     assert stubs.dense(stubs.new_layer(W[0], np.float32(2)), X).tolist() == [W[0] @ X + 2]
     np.testing.assert_array_equal(stubs.dense(stubs.new_layer(W, np.float32(2)), X), W @ X + 2)
+    scaled = stubs.new_layer(W, None, {"s": np.array(2, np.float32)}, epilogue="y * s")
+    np.testing.assert_array_equal(stubs.dense(scaled, X), W @ X * 2)
 
 
 @pytest.mark.parametrize("as_values", [False, True])

@@ -38,6 +38,18 @@ def reserve(settings: Settings) -> socket.socket:
     return holder
 
 
+def claim(settings: Settings, reservation: socket.socket) -> socket.socket:
+    """Until its front ends listen, a port would let in those of another server. This keeps that one out."""
+    name = socket.socket(socket.AF_UNIX)
+    try:
+        # An abstract name: one for each network namespace, and gone with the process.
+        name.bind("\0fuseline:{}:{}".format(*reservation.getsockname()))
+    except OSError as error:
+        name.close()
+        raise _cannot_listen(settings, error.strerror) from None
+    return name
+
+
 def bind(server: grpc.aio.Server, settings: Settings) -> int:
     credentials = server_credentials(settings)
     try:

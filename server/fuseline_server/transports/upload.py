@@ -117,7 +117,7 @@ def _spec(header: pb.LayerHeader, spool: Spool) -> LayerSpec:
         raise InvalidRequest(
             f"the epilogue reads x, which needs in = out, but in is {in_features} and out is {out_features}"
         )
-    bias = _vector("the bias", header.bias, out_features, (), (1,)) if header.HasField("bias") else None
+    bias = _vector("the bias", header.bias, out_features) if header.HasField("bias") else None
     vectors = {
         name: _vector(f"the vector {quote(name)}", tensor, out_features)
         for name, tensor in header.vectors.items()
@@ -126,7 +126,7 @@ def _spec(header: pb.LayerHeader, spool: Spool) -> LayerSpec:
     return LayerSpec(header.name, spool, bias, vectors, epilogue, precision, weight_hash=spool.hash)
 
 
-def _vector(role: str, tensor: pb.Tensor, size: int, *other_shapes: tuple[int, ...]) -> torch.Tensor:
+def _vector(role: str, tensor: pb.Tensor, size: int) -> torch.Tensor:
     try:
         array = decode(tensor)
     except codec.CodecError as error:
@@ -135,8 +135,8 @@ def _vector(role: str, tensor: pb.Tensor, size: int, *other_shapes: tuple[int, .
         raise InvalidRequest(f"{role} must be float32, float16 or bfloat16, got {array.dtype}")
     if size == 1 and array.size == 1:
         array = array.reshape(1)
-    if array.shape not in ((size,), *other_shapes):
+    if array.shape not in ((size,), (1,), ()):
         raise InvalidRequest(
-            f"{role} must have shape ({size},), one value for each output; got {array.shape}"
+            f"{role} must have shape ({size},), one value for each output, or be a scalar; got {array.shape}"
         )
     return torch.from_numpy(array.astype(np.float32))

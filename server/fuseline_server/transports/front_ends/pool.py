@@ -28,6 +28,7 @@ class FrontEnds:
         self, settings: Settings, interceptor: grpc.aio.ServerInterceptor, on_death: Callable[[], object]
     ) -> None:
         self._reservation = port.reserve(settings)
+        self._claim = port.claim(settings, self._reservation)
         self.port: int = self._reservation.getsockname()[1]
         self._settings = replace(settings, port=self.port, files=(), only=())
         self._find: Any = partial(interceptor.intercept_service, self._handler_for)
@@ -73,6 +74,7 @@ class FrontEnds:
                 await asyncio.to_thread(process.wait, 2 * grace)
             process.kill()
         self._reservation.close()
+        self._claim.close()
 
     def _accept(self, control: socket.socket) -> None:
         try:
