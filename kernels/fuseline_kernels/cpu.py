@@ -39,6 +39,7 @@ _UNARY: dict[Op, Callable[[Tensor], Tensor]] = {
     Op.GELU: functional.gelu,
     Op.GELU_TANH: partial(functional.gelu, approximate="tanh"),
 }
+_LINE_FLOATS = 16
 _WIDENED_ELEMENTS = 2**22  # of 16-bit weights, held as float32 at one time
 
 
@@ -88,8 +89,11 @@ class CpuLayer:
         return self._weight[start:stop]
 
     def run(self, x: Tensor, out: Tensor, few_rows: bool, fused: bool) -> None:
-        # BLAS picks its order of sums by shape, so every product of a class has the same shape.
-        block = torch.zeros(8 if few_rows else 128, x.shape[1], dtype=torch.float32, device="cpu")
+        # BLAS picks its order of sums by shape and by alignment. So every product of a class has the
+        # same shape, and every row begins a cache line.
+        columns = x.shape[1]
+        shape = (8 if few_rows else 128, columns + -columns % _LINE_FLOATS)
+        block = torch.zeros(shape, dtype=torch.float32, device="cpu")[:, :columns]
         with torch.autocast("cpu", enabled=False):
             for rows, result in zip(x.split(len(block)), out.split(len(block)), strict=True):
                 block[: len(rows)] = rows

@@ -6,7 +6,7 @@ from fuseline_kernels import FEW_ROWS, FusedLinear
 EPILOGUE = "mish(y) + gelu(y / 3) * sigmoid(y)"
 
 
-@pytest.mark.parametrize(("columns", "features"), [(61, 19), (777, 333), (4500, 130), (17_000, 19)])
+@pytest.mark.parametrize(("columns", "features"), [(61, 19), (333, 5), (777, 333), (4500, 130), (17_000, 19)])
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(torch.float32, "high"), (torch.bfloat16, "high"), (torch.float32, "fast")]
 )
