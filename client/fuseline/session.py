@@ -173,7 +173,11 @@ class Session:
         """Every operation starts here, so this is also where a closed client says so."""
         if self._closed:
             raise closed_error()
-        return time.monotonic() + (self._timeout if timeout is None else _seconds(timeout))
+        seconds = self._timeout if timeout is None else _seconds(timeout)
+        if not seconds:
+            # gRPC rounds a timeout up to a millisecond, in which a near server can answer.
+            raise DeadlineExceededError("the timeout is not above 0 s, so nothing was sent")
+        return time.monotonic() + seconds
 
 
 def _seconds(timeout: float) -> float:

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -51,6 +52,16 @@ def test_the_clients_timeout_is_the_default_for_its_calls(gated, connect, road):
     with fails("DEADLINE_EXCEEDED"):
         client.layers()
     assert_same(client.dense("fc", x, timeout=math.inf), fc(x))
+
+
+@pytest.mark.parametrize("timeout", [0, -1])
+def test_a_call_with_no_time_left_is_not_sent(gated, connect, road, timeout):
+    client, name = connect(gated.address, transport=road), unique_name()
+    client.put_layer(name, integers(4, 4))
+    for call in (partial(client.delete_layer, name), partial(client.dense, name, integers(4))):
+        with fails("DEADLINE_EXCEEDED", "nothing was sent"):
+            call(timeout=timeout)
+    assert name in [each.name for each in client.layers()]
 
 
 @pytest.mark.parametrize("rows", [SMALL, LARGE])
