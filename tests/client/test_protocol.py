@@ -94,7 +94,9 @@ def test_a_client_that_reads_nothing_makes_the_server_stop_reading(gated, local)
     with pytest.raises(TimeoutError):  # noqa: PT012
         for sent in range(2_000):
             local.send(payload=bytes(4 * rows * IN), calls=[dense(sent, rows)])
-    assert gated.metric("fuseline_queue_bytes") < 128 << 20
+            if sent % 32 == 0:
+                gated.wait_for_queue(0)  # so that replies pile up, and not calls behind a slow device
+    assert gated.metric("fuseline_queue_bytes") < 32 << 20
     local.socket.settimeout(60)
     assert {code for code, _ in local.answers(sent).values()} == {"OK"}
 
