@@ -11,14 +11,10 @@ from fuseline_server.engine.device import Device, Event
 from fuseline_server.engine.jobs import Job
 from fuseline_server.engine.plans import Plan
 from fuseline_server.engine.requests import Operation
+from fuseline_server.engine.staging import Run, extend_runs, staging
 
 Piece: TypeAlias = tuple[Job, int, int]
 """A job, the first of its rows in this batch, and how many."""
-
-# NumPy gives up the GIL for a copy and a memoryview does not. Below this, the copy is the cheaper part.
-_LONG_COPY_BYTES = 256 << 10
-# Staged rows go up in runs of about this size, so that one run's upload hides behind the next one's copy.
-_RUN_BYTES = 4 << 20
 
 
 class Timing(NamedTuple):
@@ -56,22 +52,21 @@ class Batch:
         if self._input is None:
             self._input = self._buffers.device.take(self.capacity * row_bytes)
 
-        copies: list[tuple[int, int, int]] = []
-        run_start, run_size = 0, 0
-        for index, (job, first, count) in enumerate(pieces):
+        pinned: list[tuple[int, int, int]] = []
+        runs: list[Run] = []
+        for job, first, count in pieces:
+            start, size = first * row_bytes, count * row_bytes
             if job.input_pinned:
-                copies.append((offset, job.input.ctypes.data + first * row_bytes, count * row_bytes))
-                offset += count * row_bytes
-                run_start = index + 1
-                continue
-            run_size += count * row_bytes
-            if run_size >= _RUN_BYTES or index + 1 == len(pieces) or pieces[index + 1][0].input_pinned:
-                copies.append((offset, self._stage(pieces[run_start : index + 1], run_size), run_size))
-                self._upload(self._input, copies)
-                offset += run_size
-                copies, run_start, run_size = [], index + 1, 0
-        if copies:
-            self._upload(self._input, copies)
+                pinned.append((offset, job.input.ctypes.data + start, size))
+            else:
+                extend_runs(runs, offset, job.input[start : start + size])
+            offset += size
+        if pinned:
+            self._upload(self._input, pinned)
+        hosts = [self._take_host(run.size) for run in runs]
+        with staging(runs, hosts) as staged:
+            for run, host in staged:
+                self._upload(self._input, [(run.offset, host.address, run.size)])
 
     def launch(self) -> None:
         """Queue the kernels and the download behind the uploads."""
@@ -121,21 +116,9 @@ class Batch:
         while self.host_outputs:
             self._buffers.host.give(self.host_outputs.pop())
 
-    def _stage(self, pieces: list[Piece], size: int) -> int:
-        host = self._buffers.host.take(size)
-        self._host_inputs.append(host)
-        row_bytes, view, start = self.plan.input_row_bytes, host.view, 0
-        for job, first, count in pieces:
-            stop = start + count * row_bytes
-            source = job.input
-            if count != job.rows:
-                source = source[first * row_bytes : (first + count) * row_bytes]
-            if stop - start < _LONG_COPY_BYTES:
-                view[start:stop] = source.data
-            else:
-                host.array[start:stop] = source
-            start = stop
-        return host.address
+    def _take_host(self, size: int) -> HostBuffer:
+        self._host_inputs.append(self._buffers.host.take(size))
+        return self._host_inputs[-1]
 
     def _upload(self, target: DeviceBuffer, copies: list[tuple[int, int, int]]) -> None:
         stream = self._device.upload
