@@ -156,8 +156,9 @@ struct Consumer {
     input_ring.wait_until_full();
     start_products<S>(products, weights, input_ring.data(), accumulate);
     if (slab > 0) return;
-    // The first products show that the weights have reached registers.
-    if (ptx::elect_one()) ptx::arrive(weight_ring.free());
+    // The first products show that the weights have reached registers. An arrival orders only its own
+    // thread's reads, so every lane arrives.
+    ptx::arrive(weight_ring.free());
     weight_ring.advance();
   }
 
@@ -219,7 +220,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
                                            barriers + T::InputRing::kBarrierBytes);
   if (threadIdx.x == 0) {
     input_ring.init(kClusterBlocks * kConsumerWarps);
-    weight_ring.init(kConsumerWarps);
+    weight_ring.init(32 * kConsumerWarps);
     ptx::publish_barriers();
   }
   ptx::sync_cluster();
