@@ -11,6 +11,7 @@ import os
 import random
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -45,6 +46,7 @@ EXPRESSIONS = [
     "gelu(y / 10)",
     "clamp(gelu(tanh(silu(y + shift))), -1, 1)",
 ]
+HEAD_START_EVICTIONS = 100
 SUSTAINED_CALLS = 200
 SWEEP_SIZES = (4096, 8192)
 SWEEP_ROWS = [2**power for power in range(15)]
@@ -72,6 +74,9 @@ def time_in_turns(runners: dict[str, Callable[[], object]], rounds: int) -> dict
     evictor = torch.empty(2**27, device=GPU)
     order = [name for _ in range(rounds) for name in random.sample(list(runners), len(runners))]
     events = [(Event(enable_timing=True), Event(enable_timing=True)) for _ in order]
+    # The host gets ahead meanwhile. Otherwise a short call's events would time Python, not the GPU.
+    for _ in range(HEAD_START_EVICTIONS):
+        evictor.zero_()
     for name, (start, end) in zip(order, events, strict=True):
         evictor.zero_()
         start.record()
@@ -162,6 +167,20 @@ def sweep() -> Iterator[Result]:
             )
 
 
+def launches() -> Iterator[Result]:
+    """The host's time to queue a call of one row."""
+    _, size, epilogue, tail = WORKLOADS["residual"]
+    linear, x = nn.Linear(size, size, device=GPU), torch.rand(1, size, device=GPU)
+    layer = FusedLinear.from_linear(linear, epilogue)
+    runners = {"eager float32": lambda: tail(linear(x)), "fuseline": partial(layer, x)}
+    times = {
+        name: 1000 * statistics.median(timeit.repeat(run, torch.cuda.synchronize, repeat=51, number=20)) / 20
+        for name, run in runners.items()
+    }
+    for name, ms in times.items():
+        yield Result("launch", name, ms, None, times["eager float32"] / ms)
+
+
 def matvecs() -> Iterator[Result]:
     weight, vectors = torch.rand(2048, 2**20, device=GPU), torch.rand(256, 2**20, device=GPU)
     v = vectors[0]
@@ -202,7 +221,14 @@ def top_k() -> Iterator[Result]:
     yield from compare("top-10", runners, in_float64(queries, table).topk(10).values)
 
 
-SECTIONS = {"dense": dense, "epilogues": epilogues, "sweep": sweep, "matvec": matvecs, "top-k": top_k}
+SECTIONS = {
+    "dense": dense,
+    "epilogues": epilogues,
+    "sweep": sweep,
+    "launch": launches,
+    "matvec": matvecs,
+    "top-k": top_k,
+}
 
 
 def sweep_speedups(results: list[Result]) -> dict[int, list[float]]:

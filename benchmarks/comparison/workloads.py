@@ -1,5 +1,6 @@
 """The layers that are served, and the cases that are measured on them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 
@@ -14,16 +15,16 @@ class Workload:
     most_callers: int = 1
 
     @property
-    def large(self):
+    def large(self) -> bool:
         """Whether its messages are large enough for malloc's settings to help."""
         return self.name != "small"
 
     @property
-    def checked_rows(self):
+    def checked_rows(self) -> slice:
         """The rows compared with float64. Every chunk of a call holds some."""
         return slice(None, None, 16)
 
-    def shrunk(self):
+    def shrunk(self) -> "Workload":
         """A size that a CPU can serve."""
         columns, outputs = self.in_features // 16, self.out_features // 16
         return replace(self, rows=max(self.rows // 4, 1), in_features=columns, out_features=outputs)
@@ -50,7 +51,7 @@ class Run:
     callers: int = 1
     setup: str = ""
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.workload}/{self.road}/{self.callers} {self.side} {self.setup}".strip()
 
 
@@ -66,24 +67,24 @@ class Case:
     flags: str = ""
     """For Fuseline's server."""
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.workload}/{self.road}/{self.callers}"
 
     @property
-    def ours(self):
+    def ours(self) -> Run:
         return Run("fuseline", self.workload, self.road, self.callers, self.flags)
 
     @property
-    def peers(self):
+    def peers(self) -> list[Run]:
         pairs = [setup.split(":") for setup in self.peer_setups]
         return [Run("triton", self.workload, road, self.callers, model) for model, road in pairs]
 
     @property
-    def floor(self):
+    def floor(self) -> Run | None:
         return Run("echo", self.workload, "grpc") if (self.road, self.callers) == ("grpc", 1) else None
 
 
-def _large_cases(name):
+def _large_cases(name: str) -> Iterator[Case]:
     for road, target in (("grpc", 2.5), ("shm", 3), ("in-place", 10)):
         yield Case(name, road, 1, target, (f"pinned:{road}", f"pageable:{road}"))
 
@@ -100,6 +101,7 @@ CASES = [
     Case("matvec", "grpc", 1, 1.3, ("x1:grpc",)),
     Case("matvec", "shm", 1, 2.5, ("x1:grpc",)),
     Case("matvec", "grpc", 32, 1.5, _MANY_MATVEC),
+    Case("matvec", "grpc", 32, 1.5, _MANY_MATVEC, "--front-ends 4"),
     Case("matvec", "shm", 32, 8, _MANY_MATVEC),
     Case("matvec", "in-place", 32, None, _MANY_MATVEC),
     *_large_cases("relu_div"),
