@@ -91,10 +91,13 @@ def main() -> int:
             stage = Stage(workload, runs, device, folder / name, tuned=not options.default_malloc)
             stages[name] = stack.enter_context(stage)
         say(f"{machine}; starting the servers")
-        starts = [start for stage in stages.values() for start in stage.starts(began + START_SECONDS)]
-        with ThreadPoolExecutor(len(starts)) as pool:
-            for started in as_completed(map(pool.submit, starts)):
-                say(f"{started.result()}: started")
+        # Triton goes first. An upload waits in GPU memory that is free, and Triton would take the rest.
+        for sides in ({"triton", "echo"}, {"fuseline"}):
+            deadline = time.monotonic() + START_SECONDS
+            starts = [start for stage in stages.values() for start in stage.starts(sides, deadline)]
+            with ThreadPoolExecutor(2 * len(stages)) as pool:
+                for started in as_completed(map(pool.submit, starts)):
+                    say(f"{started.result()}: started")
         for run in runs:
             try:
                 if time.monotonic() > began + options.budget:

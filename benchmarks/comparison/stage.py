@@ -31,7 +31,7 @@ class Stage(contextlib.ExitStack):
         self._addresses, self._servers, self._failures = {}, {}, {}
         folder.mkdir()
 
-    def starts(self, deadline: float) -> list[Callable[[], str]]:
+    def starts(self, sides: set[str], deadline: float) -> list[Callable[[], str]]:
         """Functions that each start one side, and may run at once. A side that fails fails only its runs."""
         ways = {"fuseline": self._start_fuseline, "triton": self._start_triton, "echo": self._start_echo}
 
@@ -44,7 +44,7 @@ class Stage(contextlib.ExitStack):
                 self._failures[side] = error
             return f"{self._workload.name} {side}"
 
-        return [partial(start, side) for side in {run.side for run in self._runs}]
+        return [partial(start, side) for side in sides & {run.side for run in self._runs}]
 
     def measure(self, run: Run, seconds: float, deadline: float, profile: Path | None) -> dict[str, Any]:
         if run.side in self._failures:
@@ -63,16 +63,14 @@ class Stage(contextlib.ExitStack):
             server = Server(*flags.split(), "--device", self._device, env=self._environment)
             self._servers[flags] = self.enter_context(server)
 
-        def upload(server: Server) -> None:
-            with Client(server.address, deadline - time.monotonic()) as client:
-                client.put_layer(self._workload.name, *parameters, self._workload.epilogue or "y")
-
         with ThreadPoolExecutor(len(setups)) as pool:
             starting = pool.map(start, setups)
             parameters = list(layers.parameters(self._workload, self._device))
             layers.save_samples(self._workload, *parameters, self._folder)
             list(starting)
-            list(pool.map(upload, self._servers.values()))
+        for server in self._servers.values():  # in turn, or two would count on the same free GPU memory
+            with Client(server.address, deadline - time.monotonic()) as client:
+                client.put_layer(self._workload.name, *parameters, self._workload.epilogue or "y")
         parameters.clear()
         torch.cuda.empty_cache()
 
