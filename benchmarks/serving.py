@@ -6,6 +6,7 @@
 A case is WORKLOAD/ROAD/CALLERS. One caller is scored by its median time, and many, in 8 processes, by calls
 a second. Triton runs in the best of the set-ups tried. Error is the relative norm against float64.
 The echo is grpcio alone moving the same bytes. Without a GPU the layers are shrunk, as a rehearsal.
+All cases at once need more than 80 GB of GPU memory. On such a card, run `--only matvec` apart.
 """
 
 import argparse
