@@ -11,7 +11,8 @@
 
 Preparing any layer waits while the file `slow-load` exists, and runs out of memory while `no-memory` does.
 While `small-gpu` exists, preparing a layer leaves torch 128 MiB of the GPU, for good: its allocator then
-really runs out, and other processes do not. The device is lost as soon as the file `lost` exists.
+really runs out, and other processes do not. `modest-gpu` leaves 1 GiB.
+The device is lost as soon as the file `lost` exists.
 If `impatient` exists at the start, a batch counts as stuck after 3 s. Whatever --host says, gRPC listens on
 loopback alone.
 """
@@ -64,10 +65,11 @@ def takes(express, job, real=Express.takes):
     return not (FOLDER / "gate").exists() and real(express, job)
 
 
-def prepare(loader, spec, real=Loader._prepare):
-    if (FOLDER / "small-gpu").exists():
-        torch.cuda.set_per_process_memory_fraction((128 << 20) / torch.cuda.mem_get_info()[1])
-    layer = real(loader, spec)
+def prepare(loader, spec, may_borrow, real=Loader._prepare):
+    for switch, mebibytes in (("small-gpu", 128), ("modest-gpu", 1024)):
+        if (FOLDER / switch).exists():
+            torch.cuda.set_per_process_memory_fraction((mebibytes << 20) / torch.cuda.mem_get_info()[1])
+    layer = real(loader, spec, may_borrow)
     wait_at("slow-load")
     if (FOLDER / "no-memory").exists():
         raise torch.OutOfMemoryError("CUDA out of memory")

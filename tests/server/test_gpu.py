@@ -47,6 +47,19 @@ def test_a_full_gpu_refuses_an_upload_and_runs_calls_in_smaller_batches(tmp_path
         assert "a batch ran out of memory" in server.log
 
 
+def test_a_layer_that_fits_is_not_refused_for_memory_that_was_only_borrowed(tmp_path):
+    # 576 MiB of the 1,024: there is no room for a second copy, though the GPU reports plenty.
+    weight, x = np.tile(integers(1152, 8192), (16, 1)), integers(8192)
+    np.save(tmp_path / "fc.npy", weight)
+    (tmp_path / "modest-gpu").touch()
+    with FaultyServer(tmp_path, tmp_path / "fc.npy") as server, Stubs(server.address) as stubs:
+        version = stubs.layers()["fc"].version
+        np.testing.assert_array_equal(stubs.matvec("fc", x), weight @ x)
+    with FaultyServer(tmp_path) as server, Stubs(server.address) as stubs:
+        assert stubs.put("fc", weight).version == version
+        np.testing.assert_array_equal(stubs.matvec("fc", x), weight @ x)
+
+
 def test_an_upload_abandoned_on_the_gpu_frees_what_it_took(tmp_path):
     with FaultyServer(tmp_path) as server, Stubs(server.address) as stubs:
         name = stubs.new_layer(W)

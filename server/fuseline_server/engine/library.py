@@ -73,6 +73,9 @@ class Library:
         else:
             _check_writable(old)
 
+    async def open(self, spool: Spool) -> None:
+        await self._loader.open(spool)
+
     def discard(self, spool: Spool) -> None:
         """Give back what an upload waited in, in the background."""
 

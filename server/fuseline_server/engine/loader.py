@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from fuseline_server.allocator import return_free_pages
 from fuseline_server.engine.buffers import Buffers
 from fuseline_server.engine.device import Device, is_out_of_memory
 from fuseline_server.engine.registry import ResidentLayer
+from fuseline_server.engine.spool import Spool
 from fuseline_server.errors import InternalError, InvalidRequest, Overloaded, ServerError, Unavailable
 from fuseline_server.layers import LayerSpec
 from fuseline_server.versions import VersionedWeight
@@ -30,9 +32,21 @@ class Loader:
         self._buffers = buffers
         self._on_device_lost = on_device_lost
         self._thread = ThreadPoolExecutor(1, "loader", initializer=device.bind_loader)
+        self._spools: weakref.WeakSet[Spool] = weakref.WeakSet()
+
+    async def open(self, spool: Spool) -> None:
+        """Give an upload a place to wait. If that is the GPU, it is moved when a layer needs the room."""
+        self._spools.add(spool)
+        await asyncio.to_thread(spool.open, self._device)
 
     async def prepare(self, spec: LayerSpec) -> ResidentLayer:
-        outcome = await asyncio.wrap_future(self._thread.submit(self._try_to_prepare, spec))
+        outcome = await asyncio.wrap_future(self._thread.submit(self._try_to_prepare, spec, True))
+        if isinstance(outcome, Overloaded):
+            # Memory is borrowed only to save time, and what was to spare then may have been taken since.
+            for spool in list(self._spools):
+                await asyncio.to_thread(spool.leave_gpu)
+            await self.trim()
+            outcome = await asyncio.wrap_future(self._thread.submit(self._try_to_prepare, spec, False))
         if isinstance(outcome, ServerError):
             raise outcome
         return outcome
@@ -41,10 +55,10 @@ class Loader:
         """Give back the memory of layers that have gone, after whatever is being prepared now."""
         return asyncio.wrap_future(self._thread.submit(self._trim))
 
-    def _try_to_prepare(self, spec: LayerSpec) -> ResidentLayer | ServerError:
+    def _try_to_prepare(self, spec: LayerSpec, may_borrow: bool) -> ResidentLayer | ServerError:
         # Errors are returned, not raised: a traceback would keep the half-built layer's memory.
         try:
-            return self._prepare(spec)
+            return self._prepare(spec, may_borrow)
         except ValueError as error:
             return InvalidRequest(f"layer '{spec.name}': {error}")
         except Exception as error:
@@ -62,10 +76,10 @@ class Loader:
             logger.error("a layer could not be prepared", extra={"layer": spec.name}, exc_info=error)
             return InternalError()
 
-    def _prepare(self, spec: LayerSpec) -> ResidentLayer:
+    def _prepare(self, spec: LayerSpec, may_borrow: bool) -> ResidentLayer:
         device = self._device.torch_device
         weight = VersionedWeight(spec)
-        source = self._staged(weight)
+        source = self._staged(weight) if may_borrow else weight
         module = FusedLinear(
             source, spec.bias, spec.epilogue, dict(spec.vectors), spec.precision, device=device
         )

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -30,20 +30,21 @@ class Spool:
     Every method blocks, and may be called on any thread.
     """
 
-    def __init__(self, shape: tuple[int, int], dtype: torch.dtype) -> None:
+    def __init__(self, shape: tuple[int, int], dtype: torch.dtype, folder: Path | None) -> None:
         self.shape = shape
         self.dtype = dtype
         self.size = shape[0] * shape[1] * dtype.itemsize
         self.hash = xxhash.xxh3_64()
         """Of the bytes so far, for the layer's version."""
         self.on_gpu = False
+        self._folder = folder
         self._place: torch.Tensor | IO[bytes] | None = None
         self._filled = 0
         self._closed = False
         # An abandoned upload is closed while another thread may still be opening, reading or writing it.
         self._lock = threading.Lock()
 
-    def open(self, device: Device, folder: Path | None) -> None:
+    def open(self, device: Device) -> None:
         with self._lock:
             if self._closed:
                 return
@@ -53,8 +54,18 @@ class Spool:
             self._place = device.borrow(self.size)
             self.on_gpu = self._place is not None
             if not self.on_gpu:
-                with _refusing_a_full_disk():
-                    self._place = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+                self._place = self._new_file()
+
+    def leave_gpu(self) -> None:
+        """Move to a file, unless the disk is full. The upload may go on afterwards."""
+        with self._lock, suppress(Overloaded), ExitStack() as on_failure:
+            if not (self.on_gpu and isinstance(self._place, torch.Tensor)):
+                return
+            file = on_failure.enter_context(self._new_file())
+            for block in self._place[: self._filled].split(_IN_MEMORY_BYTES):
+                _write(file, block.cpu().numpy().data)
+            on_failure.pop_all()
+            self._place, self.on_gpu = file, False
 
     def append(self, data: memoryview) -> None:
         with self._lock:
@@ -63,10 +74,8 @@ class Spool:
             self.hash.update(data)
             if isinstance(place, torch.Tensor):
                 _copy(place[start : self._filled], data)
-                return
-            with _refusing_a_full_disk():
-                while data:
-                    data = data[place.write(data) :]
+            else:
+                _write(place, data)
 
     def rows(self, start: int, stop: int) -> torch.Tensor:
         row_bytes = self.size // self.shape[0]
@@ -89,6 +98,10 @@ class Spool:
             if place is not None and not isinstance(place, torch.Tensor):
                 place.close()
 
+    def _new_file(self) -> IO[bytes]:
+        with _refusing_a_full_disk():
+            return tempfile.TemporaryFile(buffering=0, dir=self._folder)
+
     def _opened(self) -> torch.Tensor | IO[bytes]:
         if self._place is None:
             raise ValueError("the upload was abandoned")
@@ -101,6 +114,12 @@ def _copy(target: torch.Tensor, data: memoryview) -> None:
     elif data:
         # torch would start a team of threads for each thread that calls it.
         target.numpy()[:] = data
+
+
+def _write(file: IO[bytes], data: memoryview) -> None:
+    with _refusing_a_full_disk():
+        while data:
+            data = data[file.write(data) :]
 
 
 @contextmanager

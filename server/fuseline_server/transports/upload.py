@@ -42,11 +42,11 @@ class Uploads:
             header, library = first.header, self._engine.library
             rpc.layer = header.name
             check_name(header.name)
-            spool = Spool(*_weight_layout(header.weight))
+            spool = Spool(*_weight_layout(header.weight), self._folder)
             spec = _spec(header, spool)
             library.check_put(spec.name, header.replace, 2 * math.prod(spool.shape))
             try:
-                await asyncio.to_thread(spool.open, self._engine.device, self._folder)
+                await library.open(spool)
                 await _fill(spool, header.weight, rpc)
                 return await library.put(spec, header.replace)
             finally:

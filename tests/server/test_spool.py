@@ -1,0 +1,51 @@
+"""An upload that has to leave the GPU half way. Host memory stands in for the loan."""
+
+import errno
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+
+from fuseline_server.engine.device import CpuDevice
+from fuseline_server.engine.spool import Spool
+from tests.server.stubs import integers
+
+pytestmark = pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+
+WEIGHT = integers(2500, 4099)
+DATA = WEIGHT.data.cast("B")
+
+
+class Lender(CpuDevice):
+    def borrow(self, size):
+        return self.allocate(size)
+
+
+@pytest.fixture
+def spool(tmp_path):
+    spool = Spool(WEIGHT.shape, torch.float32, tmp_path)
+    spool.open(Lender())
+    assert spool.on_gpu
+    yield spool
+    spool.close()
+
+
+@pytest.mark.parametrize("arrived", [0, 35_000_001, len(DATA)])
+def test_a_spool_that_leaves_the_gpu_keeps_every_byte(spool, arrived):
+    spool.append(DATA[:arrived])
+    spool.leave_gpu()
+    spool.append(DATA[arrived:])
+    assert not spool.on_gpu
+    assert np.array_equal(spool.rows(0, len(WEIGHT)), WEIGHT)
+
+
+def test_a_spool_stays_on_the_gpu_when_the_disk_is_full(spool, monkeypatch):
+    def full_disk(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", full_disk)
+    spool.append(DATA)
+    spool.leave_gpu()
+    assert spool.on_gpu
+    assert np.array_equal(spool.rows(0, len(WEIGHT)), WEIGHT)
