@@ -54,15 +54,15 @@ def _join_without_gil(pieces: Iterable[memoryview]) -> bytes:
     return joined
 
 
-def unpack(data: bytes, message: pb.StreamRequest | pb.StreamResponse) -> memoryview:
+def unpack(data: bytes | memoryview, message: pb.StreamRequest | pb.StreamResponse) -> memoryview:
     """Parse `data` into `message`, and return the payload as a view. Raises DecodeError."""
     start, stop = _leading_payload(data)
-    message.ParseFromString(data[stop:])
+    message.ParseFromString(bytes(data[stop:]))
     # An encoder is free to put the field elsewhere, and protobuf lets the last one win.
     return memoryview(message.payload or memoryview(data)[start:stop])
 
 
-def _leading_payload(data: bytes) -> tuple[int, int]:
+def _leading_payload(data: bytes | memoryview) -> tuple[int, int]:
     if not data or data[0] != _PAYLOAD_TAG:
         return 0, 0
     size = 0

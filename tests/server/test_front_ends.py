@@ -1,20 +1,24 @@
 """With --front-ends. To run any other test behind them, set FUSELINE_FRONT_ENDS=2."""
 
+import contextlib
 import os
 import queue
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
-from fuseline import codec
+from fuseline import FuselineError, codec
 from fuseline_server.settings import Settings
 from fuseline_server.transports import port
+from fuseline_server.transports.front_ends.arena import ARENA_BYTES
 from tests.harness import run_server, wait_until
 from tests.server import test_bad_days, test_metrics, test_roads, test_unary
 from tests.server.faults import FaultyServer
+from tests.server.roads import Road
 from tests.server.stubs import Stubs, dense_request, integers, refused
 
 MIB = 1 << 20
@@ -66,6 +70,41 @@ def test_connections_are_shared_out_and_calls_leave_nothing_open(server, stubs):
     assert used == set(processes[1:])
     wait_until(lambda: all(p.num_fds() <= count for p, count in zip(processes, before, strict=True)))
     assert not any("libtorch" in region.path for p in processes[1:] for region in p.memory_maps())
+
+
+def placed_messages(server):
+    """Each is an `os.pipe` that the engine's process shares with a front end."""
+
+    def pipes(pid):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if (target := str(link.readlink())).startswith("pipe:"):
+                    yield target
+
+    theirs = {pipe for helper in front_ends(server) for pipe in pipes(helper.pid)}
+    return len(theirs.intersection(pipes(server.pid)))
+
+
+def test_wide_rows_wait_in_the_arenas_or_beside_them_and_give_their_room_back(server, stubs):
+    weight = integers(3, 1 << 20)
+    name, count = stubs.put("gated.wide", weight).name, 2 * ARENA_BYTES // weight[0].nbytes + 4
+    rows = integers(count, 1 << 20)
+    with Road(server, "grpc") as road:
+        road.dense(name, rows[0])
+        with server.switch("gate"):
+            calls = [road.start(name, row) for row in rows]
+            server.wait_for_queue(count)
+            assert 0 < placed_messages(server) < count
+            for call in calls[::3]:
+                call.cancel()
+        for call, row in zip(calls, rows, strict=True):
+            if not call.cancelled():
+                np.testing.assert_array_equal(call.result(), weight @ row)
+        stubs.delete(name)
+        for call in [road.start(name, row) for row in rows[:4]]:
+            with pytest.raises(FuselineError, match=name):
+                call.result()
+        wait_until(lambda: not placed_messages(server), 5, "the arenas to empty")
 
 
 def test_odd_calls_get_their_status(stubs):

@@ -62,8 +62,11 @@ class Exchange:
         )
         self.outbox.announce(pb.StreamResponse(greeting=greeting))
 
-    def receive(self, data: bytes) -> pb.StreamRequest:
-        """Start and cancel the calls of a message. It raises only if the whole message is at fault."""
+    def receive(self, data: bytes | memoryview, *, pinned: bool = False) -> pb.StreamRequest:
+        """Start and cancel the calls of a message. It raises only if the whole message is at fault.
+
+        `pinned` says that the GPU can read `data` in place, for as long as a view of it lives.
+        """
         message = pb.StreamRequest()
         try:
             payload = framing.unpack(data, message)
@@ -73,13 +76,13 @@ class Exchange:
         if len(calls) > MAX_CALLS_IN_MESSAGE:
             raise LimitExceeded(f"a message holds at most {MAX_CALLS_IN_MESSAGE} calls, got {len(calls)}")
         if not message.pieced_bytes:
-            self._start_all(calls, payload, None)
+            self._start_all(calls, payload, pinned, None)
         else:
             pieces = self._pieces or Pieces(message.pieced_bytes, self._max_pieced_bytes, self._buffers)
             self._pieces = pieces
             if pieces.add(message, payload):
                 self._pieces = None
-                self._start_all(calls, pieces.payload, pieces)
+                self._start_all(calls, pieces.payload, pieces.pinned, pieces)
                 pieces.let_go()
         for number in message.cancel:
             if number in self.jobs:
@@ -117,24 +120,28 @@ class Exchange:
         for job in self.jobs.values():
             job.cancel()
 
-    def _start_all(self, calls: Iterable[pb.Call], payload: memoryview, pieces: Pieces | None) -> None:
+    def _start_all(
+        self, calls: Iterable[pb.Call], payload: memoryview, pinned: bool, pieces: Pieces | None
+    ) -> None:
         now, offset = time.monotonic(), 0
         for call in calls:
             start, offset = offset, offset + call.payload_bytes
             try:
-                self._start(call, payload[start:offset], pieces, now)
+                self._start(call, payload[start:offset], pinned, pieces, now)
             except Exception as error:
                 stale = isinstance(error, VersionMismatch) and call.restartable
                 self._refuse(call, now, CallAborted(str(error)) if stale else error)
 
-    def _start(self, call: pb.Call, payload: memoryview, pieces: Pieces | None, now: float) -> None:
+    def _start(
+        self, call: pb.Call, payload: memoryview, pinned: bool, pieces: Pieces | None, now: float
+    ) -> None:
         number = call.id
         if number in self.jobs:
             raise InvalidRequest(f"the id {number} belongs to a call that has not been answered")
         request, regions = to_request(call, payload, now, self._regions)
         held: list[Region | Pieces] = [*regions]
-        if pieces is not None and pieces.pinned:
-            request.input_pinned = True
+        request.input_pinned |= pinned
+        if pieces is not None and pinned:
             held.append(pieces)
         request.max_output_bytes = self._max_output_bytes
         reply = pb.Reply(id=number)

@@ -90,7 +90,7 @@ class Server:
 
     def _listen(self, settings: Settings) -> tuple[Any, int]:
         if settings.front_ends:
-            front_ends = FrontEnds(settings, self._open_rpcs, self._lose_front_end)
+            front_ends = FrontEnds(self._backend, self._open_rpcs, self._lose_front_end)
             return front_ends, front_ends.port
         port.reserve(settings).close()
         server = port.new_server(settings, [self._open_rpcs])

@@ -9,6 +9,7 @@ import grpc
 from fuseline_server.errors import ServerError
 from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.exchange import Exchange
+from fuseline_server.transports.front_ends.relayed import RelayedContext
 from fuseline_server.transports.pieces import PinnedBuffers
 from fuseline_server.transports.status import status_of
 
@@ -29,6 +30,8 @@ class StreamTransport:
 
     async def _serve(self, _: AsyncIterator[bytes], context: Context) -> None:
         backend = self._backend
+        if isinstance(context, RelayedContext):
+            context.takes_views = True
         try:
             backend.access.check_read(context.invocation_metadata())
             backend.engine.check_serving()
@@ -66,8 +69,8 @@ class _OpenStream:
 
     async def _read(self) -> None:
         exchange, outbox = self._exchange, self._exchange.outbox
-        while isinstance(data := await self._context.read(), bytes):
-            exchange.receive(data)
+        while isinstance(data := await self._context.read(), bytes | memoryview):
+            exchange.receive(data, pinned=isinstance(data, memoryview))
             del data  # or the message would live until the next one comes
             while outbox.backed_up:
                 await self._next_write()

@@ -17,6 +17,7 @@ from fuseline_server.errors import StartupError
 from fuseline_server.logs import configure_logs
 from fuseline_server.settings import Settings
 from fuseline_server.transports import port
+from fuseline_server.transports.front_ends.arena import ArenaWriter
 from fuseline_server.transports.front_ends.pipe import Frame, Pipe
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
@@ -25,8 +26,9 @@ _MOST_SETTINGS_BYTES = 1 << 16
 
 
 class _AnyMethod(grpc.GenericRpcHandler):
-    def __init__(self, engine: socket.socket) -> None:
+    def __init__(self, engine: socket.socket, arena: ArenaWriter) -> None:
         self._engine = engine
+        self._arena = arena
 
     def service(self, handler_call_details: Any) -> Any:
         async def relay(_: object, context: Context) -> None:
@@ -45,7 +47,7 @@ class _AnyMethod(grpc.GenericRpcHandler):
             with contextlib.closing(Pipe(near)) as pipe:
                 with far:
                     socket.send_fds(self._engine, [b"."], [far.fileno()])
-                return await _Relay(pipe, context).run(method)
+                return await _Relay(pipe, context, self._arena).run(method)
         except OSError:
             return grpc.StatusCode.UNAVAILABLE, "the server is shutting down, or has cut the call off"
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
@@ -55,9 +57,11 @@ class _AnyMethod(grpc.GenericRpcHandler):
 class _Relay:
     """Nothing is read from the client until the engine asks, so what it refuses takes no memory here."""
 
-    def __init__(self, pipe: Pipe, context: Context) -> None:
+    def __init__(self, pipe: Pipe, context: Context, arena: ArenaWriter) -> None:
         self._pipe = pipe
         self._context = context
+        self._arena = arena
+        self._may_place = False
         self._pulls = asyncio.Semaphore(0)
         self._first_send = asyncio.Lock()
         self._has_sent = False
@@ -76,6 +80,7 @@ class _Relay:
                     code, details = json.loads(body)
                     return grpc.StatusCode[code], details
                 if kind == Frame.PULL:
+                    self._may_place = bool(body)
                     self._pulls.release()
                 elif self._has_sent:
                     await context.write(body)
@@ -103,19 +108,20 @@ class _Relay:
 
     async def _relay_request(self) -> bool:
         if isinstance(data := await self._context.read(), bytes):
-            await self._pipe.send(Frame.MESSAGE, data)
+            if not (self._may_place and await self._arena.send(self._pipe, data)):
+                await self._pipe.send(Frame.MESSAGE, data)
             return True
         return False
 
 
-async def _serve(engine: socket.socket, settings: Settings) -> None:
+async def _serve(engine: socket.socket, settings: Settings, arena: int) -> None:
     server = port.new_server(settings, shared=True)
     try:
         port.bind(server, settings)
     except StartupError as error:
         engine.send(str(error).encode())
         return
-    server.add_generic_rpc_handlers([_AnyMethod(engine)])
+    server.add_generic_rpc_handlers([_AnyMethod(engine, ArenaWriter(arena))])
     await server.start()
     engine.send(b"ready")
     with contextlib.suppress(ConnectionError):
@@ -128,10 +134,11 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     engine = socket.socket(fileno=0)
-    settings: Settings = pickle.loads(engine.recv(_MOST_SETTINGS_BYTES))
+    pickled, (arena,), _, _ = socket.recv_fds(engine, _MOST_SETTINGS_BYTES, 1)
+    settings: Settings = pickle.loads(pickled)
     configure_logs(settings.log_format, settings.log_level)
     keep_freed_pages()
-    uvloop.run(_serve(engine, settings))
+    uvloop.run(_serve(engine, settings, arena))
     os._exit(0)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import os
 import socket
 import struct
 from collections.abc import Callable
@@ -13,37 +14,44 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 _HEADER = struct.Struct("<BI")
+_DESCRIPTOR = struct.Struct("i")
 # From this size a body is copied by a thread, without the GIL.
-_LARGE_BYTES = 512 << 10
+LARGE_BYTES = 512 << 10
 
 
 class Frame(enum.IntEnum):
     OPEN = 0
     """To the engine, first: JSON of the method, the seconds left and the metadata."""
     PULL = 1
-    """To the front end. The first asks for one message, and the second for all the rest."""
+    """To the front end. The first asks for one message, and the second for all the rest.
+
+    With a body, it allows PLACED frames.
+    """
     MESSAGE = 2
     END = 3
     """To the engine: the client has sent its last message."""
     STATUS = 4
     """To the front end, last: JSON of the code's name and the details."""
+    PLACED = 5
+    """To the engine, with a token: where in the front end's arena a message lies."""
 
 
 class Pipe:
     """One task may receive while another sends. After a send that was cancelled, it can only be closed."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _LARGE_BYTES)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * LARGE_BYTES)
         self._socket = connection
         self._loop = asyncio.get_running_loop()
         self._threads: ThreadPoolExecutor | None = None
         self._sending = asyncio.Lock()
         self._torn = False
+        self._token: int | None = None
 
     async def receive(self) -> tuple[int, bytes]:
         """Raises ConnectionError once the other end has closed."""
         kind, size = _HEADER.unpack(await self._take(_HEADER.size))
-        if size >= _LARGE_BYTES:
+        if size >= LARGE_BYTES:
             return kind, await self._on_thread(self._take_blocking, size)
         return kind, await self._take(size)
 
@@ -53,7 +61,7 @@ class Pipe:
                 raise BrokenPipeError
             self._torn = True
             header, sent = _HEADER.pack(kind, len(body)), 0
-            if len(body) < _LARGE_BYTES:
+            if len(body) < LARGE_BYTES:
                 with contextlib.suppress(BlockingIOError):
                     sent = self._socket.sendmsg((header, body), (), socket.MSG_DONTWAIT)
             if sent < len(header) + len(body):
@@ -61,7 +69,21 @@ class Pipe:
                 await self._on_thread(self._send_blocking, rest)
             self._torn = False
 
+    def send_token(self, kind: Frame, body: bytes, token: int) -> None:
+        """Send a frame of a few bytes with a descriptor, all at once, or raise BlockingIOError."""
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(token)
+        self._socket.sendmsg((_HEADER.pack(kind, len(body)), body), [rights], socket.MSG_DONTWAIT)
+
+    def take_token(self) -> int:
+        """The descriptor that came with the last frame, which the caller must close."""
+        token, self._token = self._token, None
+        if token is None:
+            raise ConnectionAbortedError("the kernel drops a token when no descriptor is free")
+        return token
+
     def close(self) -> None:
+        if self._token is not None:
+            os.close(self.take_token())
         self._loop.remove_reader(self._socket.fileno())
         self._socket.shutdown(socket.SHUT_RDWR)
         if self._threads is None:
@@ -94,7 +116,10 @@ class Pipe:
         return data
 
     def _some(self, size: int, flags: int) -> bytes:
-        if data := self._socket.recv(size, flags):
+        data, rights, _, _ = self._socket.recvmsg(size, socket.CMSG_LEN(_DESCRIPTOR.size), flags)
+        if rights and rights[0][2]:
+            (self._token,) = _DESCRIPTOR.unpack(rights[0][2])
+        if data:
             return data
         raise ConnectionResetError
 

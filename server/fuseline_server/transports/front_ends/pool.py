@@ -14,10 +14,11 @@ from typing import Any
 
 import grpc
 
-from fuseline_server.errors import StartupError
-from fuseline_server.settings import Settings
+from fuseline_server.errors import Overloaded, StartupError
 from fuseline_server.transports import port
+from fuseline_server.transports.backend import Backend
 from fuseline_server.transports.front_ends import relayed
+from fuseline_server.transports.front_ends.arena import Arena
 from fuseline_server.transports.front_ends.pipe import Pipe
 
 _MOST_REPORT_BYTES = 1 << 14
@@ -25,8 +26,10 @@ _MOST_REPORT_BYTES = 1 << 14
 
 class FrontEnds:
     def __init__(
-        self, settings: Settings, interceptor: grpc.aio.ServerInterceptor, on_death: Callable[[], object]
+        self, backend: Backend, interceptor: grpc.aio.ServerInterceptor, on_death: Callable[[], object]
     ) -> None:
+        settings = backend.settings
+        self._engine = backend.engine
         self._reservation = port.reserve(settings)
         self._claim = port.claim(settings, self._reservation)
         self.port: int = self._reservation.getsockname()[1]
@@ -36,6 +39,7 @@ class FrontEnds:
         self._loop = asyncio.get_running_loop()
         self._handlers: list[Any] = []
         self._processes: dict[socket.socket, subprocess.Popen[bytes]] = {}
+        self._arenas: dict[socket.socket, Arena] = {}
         self._rpcs: set[asyncio.Task[None]] = set()
         self._stopping = False
 
@@ -55,7 +59,11 @@ class FrontEnds:
                     # The same modules as here, and none of NumPy's threads.
                     env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
                 )
-            near.send(pickle.dumps(self._settings))
+            arena = self._arenas[near] = Arena()
+            with contextlib.suppress(Overloaded):  # the driver then stages each upload itself
+                await self._engine.pin(arena.memory)
+            with contextlib.suppress(ConnectionError):  # reported below
+                socket.send_fds(near, [pickle.dumps(self._settings)], [arena.descriptor])
             near.setblocking(False)
         for control in self._processes:
             report = b""
@@ -82,7 +90,8 @@ class FrontEnds:
         except ConnectionError:
             data, descriptors = b"", []
         for descriptor in descriptors:
-            task = asyncio.create_task(relayed.serve(Pipe(socket.socket(fileno=descriptor)), self._find))
+            pipe = Pipe(socket.socket(fileno=descriptor))
+            task = asyncio.create_task(relayed.serve(pipe, self._arenas[control], self._find))
             self._rpcs.add(task)
             task.add_done_callback(self._rpcs.discard)
         if not data:

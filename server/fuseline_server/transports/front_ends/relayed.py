@@ -6,14 +6,17 @@ import inspect
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from fuseline_server.errors import InvalidRequest
+from fuseline_server.transports.front_ends.arena import Arena
 from fuseline_server.transports.front_ends.pipe import Frame, Pipe
 from fuseline_server.transports.status import status_of
+
+Requests: TypeAlias = asyncio.Queue[bytes | memoryview | None]
 
 
 class Details(NamedTuple):
@@ -26,7 +29,9 @@ class RelayedContext:
 
     def __init__(self, pipe: Pipe, metadata: list[list[str]], seconds: float | None) -> None:
         self.code, self.details = grpc.StatusCode.OK, ""
-        self.requests: asyncio.Queue[bytes | None] = asyncio.Queue(1)
+        self.requests: Requests = asyncio.Queue(1)
+        self.takes_views = False
+        """Whether `read` may return a large message as a view of pinned memory."""
         self._pipe = pipe
         self._metadata = metadata
         self._deadline = None if seconds is None else time.monotonic() + seconds
@@ -38,10 +43,10 @@ class RelayedContext:
     def time_remaining(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
-    async def read(self) -> bytes | None:
+    async def read(self) -> bytes | memoryview | None:
         self._reads += 1
         if self._reads <= 2:
-            await self._send(Frame.PULL, b"")
+            await self._send(Frame.PULL, b"views" if self.takes_views else b"")
         return await self.requests.get()
 
     async def write(self, message: bytes) -> None:
@@ -67,13 +72,13 @@ class RelayedContext:
             raise asyncio.CancelledError from None
 
 
-async def serve(pipe: Pipe, find: Callable[[Details], Awaitable[Any]]) -> None:
+async def serve(pipe: Pipe, arena: Arena, find: Callable[[Details], Awaitable[Any]]) -> None:
     """Like gRPC's own task for an RPC, this one is cancelled if the caller leaves, and outlasts the reply."""
     with contextlib.closing(pipe), contextlib.suppress(OSError):
         method, seconds, metadata = json.loads((await pipe.receive())[1])
         handler = await find(Details(method, metadata))
         context = RelayedContext(pipe, metadata, seconds)
-        listening = asyncio.create_task(_listen(pipe, context.requests))
+        listening = asyncio.create_task(_listen(pipe, arena, context.requests))
         if (task := asyncio.current_task()) is not None:
             listening.add_done_callback(lambda _: task.cancel())
         try:
@@ -86,11 +91,14 @@ async def serve(pipe: Pipe, find: Callable[[Details], Awaitable[Any]]) -> None:
             listening.cancel()
 
 
-async def _listen(pipe: Pipe, requests: asyncio.Queue[bytes | None]) -> None:
+async def _listen(pipe: Pipe, arena: Arena, requests: Requests) -> None:
     with contextlib.suppress(OSError):
         while True:
             kind, body = await pipe.receive()
-            await requests.put(None if kind == Frame.END else body)
+            if kind == Frame.PLACED:
+                await requests.put(arena.message(body, pipe.take_token()))
+            else:
+                await requests.put(None if kind == Frame.END else body)
             del body
 
 
