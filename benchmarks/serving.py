@@ -6,19 +6,16 @@
 A case is WORKLOAD/ROAD/CALLERS. One caller is scored by its median time, and many, in 8 processes, by calls
 a second. Triton runs in the best of the set-ups tried. Error is the relative norm against float64.
 The echo is grpcio alone moving the same bytes. Without a GPU the layers are shrunk, as a rehearsal.
-All cases at once need more than 80 GB of GPU memory. On such a card, run `--only matvec` apart.
+The workloads take turns. The servers of matvec hold seven copies of its 8 GiB matrix on the GPU.
 """
 
 import argparse
-import contextlib
 import fnmatch
 import json
 import os
 import signal
 import sys
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -42,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure there")
     parser.add_argument("--py-spy", type=Path, metavar="FILE", help="add Fuseline's collapsed stacks to it")
     parser.add_argument("--seconds", type=float, default=1, help="how long each run is timed (default: 1)")
-    parser.add_argument("--budget", type=float, default=300, help="start no run after so many seconds")
+    parser.add_argument("--budget", type=float, default=600, help="start no run after so many seconds")
     parser.add_argument("--default-malloc", action="store_true", help="tune malloc for neither side")
     options = parser.parse_args()
     globs = [glob + tail for glob in options.only for tail in ("", "/*")]
@@ -53,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def runs_of(cases: list[Case], peer: bool, all_setups: bool) -> list[Run]:
-    """Triton's further set-ups come last, so that a short budget still leaves a figure for every case."""
+    """Triton's further set-ups come after the runs that each case needs."""
     first = [run for case in cases for run in (case.ours, case.peers[0], case.floor)]
     further = [run for case in cases for run in case.peers[1:] if all_setups]
     return [run for run in dict.fromkeys(first + further) if run and (peer or run.side != "triton")]
@@ -85,32 +82,28 @@ def main() -> int:
             options.json.write_text(json.dumps(whole, indent=1))
         return lines
 
-    with contextlib.ExitStack() as stack:
-        folder, stages = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        for name in {run.workload for run in runs}:
-            workload = WORKLOADS[name] if device == "cuda" else WORKLOADS[name].shrunk()
-            stage = Stage(workload, runs, device, folder / name, tuned=not options.default_malloc)
-            stages[name] = stack.enter_context(stage)
-        say(f"{machine}; starting the servers")
-        # Triton goes first. An upload waits in GPU memory that is free, and Triton would take the rest.
-        for sides in ({"triton", "echo"}, {"fuseline"}):
-            deadline = time.monotonic() + START_SECONDS
-            starts = [start for stage in stages.values() for start in stage.starts(sides, deadline)]
-            with ThreadPoolExecutor(2 * len(stages)) as pool:
-                for started in as_completed(map(pool.submit, starts)):
-                    say(f"{started.result()}: started")
-        for run in runs:
-            try:
-                if time.monotonic() > began + options.budget:
-                    raise TimeoutError("the budget was spent before this run")
-                deadline = time.monotonic() + RUN_SECONDS + options.seconds
-                results[run] = stages[run.workload].measure(run, options.seconds, deadline, options.py_spy)
-                say(f"{run}: {report.figure(results[run], run.callers)}")
-            except Exception as error:
-                failures[str(run)] = f"{type(error).__name__}: {error}"
-                say(f"{run} FAILED: {failures[str(run)]}")
-            save()
-        print(f"\n{report.text(save())}", flush=True)
+    def measure(stage: Stage, run: Run) -> None:
+        try:
+            if time.monotonic() > began + options.budget:
+                raise TimeoutError("the budget was spent before this run")
+            deadline = time.monotonic() + RUN_SECONDS + options.seconds
+            results[run] = stage.measure(run, options.seconds, deadline, options.py_spy)
+            say(f"{run}: {report.figure(results[run], run.callers)}")
+        except Exception as error:
+            failures[str(run)] = f"{type(error).__name__}: {error}"
+            say(f"{run} FAILED: {failures[str(run)]}")
+        save()
+
+    say(machine)
+    for name in dict.fromkeys(run.workload for run in runs):
+        workload = WORKLOADS[name] if device == "cuda" else WORKLOADS[name].shrunk()
+        own = [run for run in runs if run.workload == name]
+        with Stage(workload, own, device, tuned=not options.default_malloc) as stage:
+            say(f"{name}: starting the servers")
+            stage.start(time.monotonic() + START_SECONDS)
+            for run in own:
+                measure(stage, run)
+    print(f"\n{report.text(save())}", flush=True)
     return 1 if failures else 0
 
 

@@ -1,8 +1,8 @@
 """Starts the servers of one workload, and measures runs against them."""
 
 import contextlib
+import tempfile
 import time
-from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,31 +20,23 @@ from tests.harness import Server
 class Stage(contextlib.ExitStack):
     """Every server and caller of a workload gets the same malloc settings."""
 
-    def __init__(
-        self, workload: Workload, runs: Iterable[Run], device: str, folder: Path, tuned: bool
-    ) -> None:
+    def __init__(self, workload: Workload, runs: list[Run], device: str, tuned: bool) -> None:
         super().__init__()
-        self._workload, self._device, self._folder = workload, device, folder
-        self._runs = [run for run in runs if run.workload == workload.name]
+        self._workload, self._runs, self._device = workload, runs, device
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._tuned = tuned and workload.large
         self._environment = allocator.ENVIRONMENT if self._tuned else {}
         self._addresses, self._servers, self._failures = {}, {}, {}
-        folder.mkdir()
 
-    def starts(self, sides: set[str], deadline: float) -> list[Callable[[], str]]:
-        """Functions that each start one side, and may run at once. A side that fails fails only its runs."""
-        ways = {"fuseline": self._start_fuseline, "triton": self._start_triton, "echo": self._start_echo}
-
-        def start(side: str) -> str:
+    def start(self, deadline: float) -> None:
+        """In turn, since loading takes more GPU memory than serving. A failed side fails only its runs."""
+        ways = {"triton": self._start_triton, "echo": self._start_echo, "fuseline": self._start_fuseline}
+        for side, start in ways.items():
             try:
-                self._addresses[side] = ways[side](
-                    {run.setup for run in self._runs if run.side == side}, deadline
-                )
+                if setups := {run.setup for run in self._runs if run.side == side}:
+                    self._addresses[side] = start(setups, deadline)
             except Exception as error:
                 self._failures[side] = error
-            return f"{self._workload.name} {side}"
-
-        return [partial(start, side) for side in sides & {run.side for run in self._runs}]
 
     def measure(self, run: Run, seconds: float, deadline: float, profile: Path | None) -> dict[str, Any]:
         if run.side in self._failures:
@@ -68,7 +60,7 @@ class Stage(contextlib.ExitStack):
             parameters = list(layers.parameters(self._workload, self._device))
             layers.save_samples(self._workload, *parameters, self._folder)
             list(starting)
-        for server in self._servers.values():  # in turn, or two would count on the same free GPU memory
+        for server in self._servers.values():
             with Client(server.address, deadline - time.monotonic()) as client:
                 client.put_layer(self._workload.name, *parameters, self._workload.epilogue or "y")
         parameters.clear()
