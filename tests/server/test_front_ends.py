@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from fuseline import FuselineError, codec
+from fuseline import FuselineError, codec, framing
+from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.settings import Settings
 from fuseline_server.transports import port
 from fuseline_server.transports.front_ends.arena import ARENA_BYTES
@@ -105,6 +106,29 @@ def test_wide_rows_wait_in_the_arenas_or_beside_them_and_give_their_room_back(se
             with pytest.raises(FuselineError, match=name):
                 call.result()
         wait_until(lambda: not placed_messages(server), 5, "the arenas to empty")
+
+
+@pytest.mark.parametrize(
+    ("tail", "code"),
+    [
+        (b"\xff", "INVALID_ARGUMENT"),
+        (pb.StreamRequest(pieced_bytes=1 << 30).SerializeToString(), "RESOURCE_EXHAUSTED"),
+    ],
+)
+def test_a_message_that_ends_its_stream_gives_its_room_back(server, stubs, tail, code):
+    message = framing.pack(pb.StreamRequest(), [memoryview(bytes(8 * MIB))]) + tail
+    with refused(code):
+        list(stubs.channel.stream_stream("/fuseline.v1.Fuseline/Stream")(iter([message]), timeout=30))
+    wait_until(lambda: not placed_messages(server), 5, "the arenas to empty")
+
+
+def test_a_row_in_an_arena_is_charged_to_the_queue(start_server):
+    server = start_server("--front-ends", 1, "--max-queue-bytes", 2 * MIB)
+    with Stubs(server.address) as stubs, Road(server, "grpc") as road:
+        name = stubs.new_layer(integers(1, 1 << 20))
+        for call in [road.start(name, integers(1 << 20)) for _ in range(4)]:
+            with pytest.raises(FuselineError, match="--max-queue-bytes"):
+                call.result()
 
 
 def test_odd_calls_get_their_status(stubs):

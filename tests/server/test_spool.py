@@ -2,6 +2,7 @@
 
 import errno
 import tempfile
+import weakref
 
 import numpy as np
 import pytest
@@ -19,33 +20,40 @@ DATA = WEIGHT.data.cast("B")
 
 class Lender(CpuDevice):
     def borrow(self, size):
-        return self.allocate(size)
+        loan = self.allocate(size)
+        self.loan = weakref.ref(loan)
+        return loan
 
 
 @pytest.fixture
-def spool(tmp_path):
+def lender():
+    return Lender()
+
+
+@pytest.fixture
+def spool(tmp_path, lender):
     spool = Spool(WEIGHT.shape, torch.float32, tmp_path)
-    spool.open(Lender())
-    assert spool.on_gpu
+    spool.open(lender)
     yield spool
     spool.close()
 
 
 @pytest.mark.parametrize("arrived", [0, 35_000_001, len(DATA)])
-def test_a_spool_that_leaves_the_gpu_keeps_every_byte(spool, arrived):
+def test_a_spool_that_leaves_the_gpu_keeps_every_byte(spool, lender, arrived):
     spool.append(DATA[:arrived])
     spool.leave_gpu()
     spool.append(DATA[arrived:])
-    assert not spool.on_gpu
+    assert spool.borrowed
+    assert lender.loan() is None
     assert np.array_equal(spool.rows(0, len(WEIGHT)), WEIGHT)
 
 
-def test_a_spool_stays_on_the_gpu_when_the_disk_is_full(spool, monkeypatch):
+def test_a_spool_stays_on_the_gpu_when_the_disk_is_full(spool, lender, monkeypatch):
     def full_disk(**_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(tempfile, "TemporaryFile", full_disk)
     spool.append(DATA)
     spool.leave_gpu()
-    assert spool.on_gpu
+    assert lender.loan() is not None
     assert np.array_equal(spool.rows(0, len(WEIGHT)), WEIGHT)

@@ -19,7 +19,7 @@ class Admission:
         plan, rows = job.plan, job.rows
         # Shared memory has its own quota. Like intermediates, it costs the server a batch at a time.
         held, passing = 0, plan.inner_row_bytes
-        if job.input_pinned:
+        if job.input_shared:
             passing += plan.input_row_bytes
         else:
             held += rows * plan.input_row_bytes

@@ -23,6 +23,7 @@ class Job:
         "error",
         "input",
         "input_pinned",
+        "input_shared",
         "out",
         "outputs",
         "plan",
@@ -61,6 +62,7 @@ class Job:
         self.rows = rows
         self.input: Array = x.ravel().view(np.uint8)
         self.input_pinned = request.input_pinned
+        self.input_shared = request.input_shared
         self.out = request.out
         self.outputs: tuple[Array, ...] = ()
         if request.out is not None or not rows:

@@ -82,7 +82,7 @@ class Library:
         async def close() -> None:
             # Deleting a large file takes a while.
             await asyncio.to_thread(spool.close)
-            if spool.on_gpu:
+            if spool.borrowed:
                 await self._loader.trim()
 
         self._in_background(close())

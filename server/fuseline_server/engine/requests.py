@@ -44,6 +44,8 @@ class Request:
     """`versions` come from an earlier chunk: a just-replaced version will do, and a miss is CallAborted."""
     input_pinned: bool = False
     """`input` lies in a region given to `Engine.pin`, so the GPU can read it in place."""
+    input_shared: bool = False
+    """`input` lies in the caller's shared memory, which has a quota of its own beside the queue's."""
     out: Sequence[npt.NDArray[np.uint8]] | None = None
     """Flat bytes in a pinned region to write to, of exactly each output's size (top-k: values, indices)."""
     max_output_bytes: int = 0

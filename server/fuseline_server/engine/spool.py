@@ -36,7 +36,8 @@ class Spool:
         self.size = shape[0] * shape[1] * dtype.itemsize
         self.hash = xxhash.xxh3_64()
         """Of the bytes so far, for the layer's version."""
-        self.on_gpu = False
+        self.borrowed = False
+        """Whether it has ever held GPU memory."""
         self._folder = folder
         self._place: torch.Tensor | IO[bytes] | None = None
         self._filled = 0
@@ -52,20 +53,20 @@ class Spool:
                 self._place = torch.empty(self.size, dtype=torch.uint8)
                 return
             self._place = device.borrow(self.size)
-            self.on_gpu = self._place is not None
-            if not self.on_gpu:
+            self.borrowed = self._place is not None
+            if not self.borrowed:
                 self._place = self._new_file()
 
     def leave_gpu(self) -> None:
-        """Move to a file, unless the disk is full. The upload may go on afterwards."""
-        with self._lock, suppress(Overloaded), ExitStack() as on_failure:
-            if not (self.on_gpu and isinstance(self._place, torch.Tensor)):
+        """Move to a file, unless none can be written. The upload may go on afterwards."""
+        with self._lock, suppress(Overloaded, OSError), ExitStack() as on_failure:
+            if not (self.borrowed and isinstance(self._place, torch.Tensor)):
                 return
             file = on_failure.enter_context(self._new_file())
             for block in self._place[: self._filled].split(_IN_MEMORY_BYTES):
                 _write(file, block.cpu().numpy().data)
             on_failure.pop_all()
-            self._place, self.on_gpu = file, False
+            self._place = file
 
     def append(self, data: memoryview) -> None:
         with self._lock:

@@ -76,7 +76,8 @@ class Exchange:
         if len(calls) > MAX_CALLS_IN_MESSAGE:
             raise LimitExceeded(f"a message holds at most {MAX_CALLS_IN_MESSAGE} calls, got {len(calls)}")
         if not message.pieced_bytes:
-            self._start_all(calls, payload, pinned, None)
+            # A payload that was not the first field has been copied out of the message.
+            self._start_all(calls, payload, pinned and payload.obj is memoryview(data).obj, None)
         else:
             pieces = self._pieces or Pieces(message.pieced_bytes, self._max_pieced_bytes, self._buffers)
             self._pieces = pieces
@@ -140,7 +141,7 @@ class Exchange:
             raise InvalidRequest(f"the id {number} belongs to a call that has not been answered")
         request, regions = to_request(call, payload, now, self._regions)
         held: list[Region | Pieces] = [*regions]
-        request.input_pinned |= pinned
+        request.input_pinned = pinned or request.input_shared
         if pieces is not None and pinned:
             held.append(pieces)
         request.max_output_bytes = self._max_output_bytes

@@ -70,8 +70,14 @@ class _OpenStream:
     async def _read(self) -> None:
         exchange, outbox = self._exchange, self._exchange.outbox
         while isinstance(data := await self._context.read(), bytes | memoryview):
-            exchange.receive(data, pinned=isinstance(data, memoryview))
-            del data  # or the message would live until the next one comes
+            try:
+                exchange.receive(data, pinned=isinstance(data, memoryview))
+            except ServerError as error:
+                # The frames of its tracebacks would keep the message until a garbage collection.
+                error.__context__ = None
+                raise error.with_traceback(None) from None
+            finally:
+                del data  # or the message would live until the next one comes
             while outbox.backed_up:
                 await self._next_write()
         while exchange.jobs or outbox.unsent_bytes:

@@ -49,7 +49,7 @@ def to_request(
             f"got {call.bundled} {operation} calls with {shape[0]}"
         )
     x = np.ndarray(shape, dtype, source)
-    request = Request(operation, tuple(call.layers), x, call.k, tuple(call.versions), input_pinned=bool(used))
+    request = Request(operation, tuple(call.layers), x, call.k, tuple(call.versions), input_shared=bool(used))
     if operation is Operation.MATVEC:
         # Without a row there is nothing to compute, and a dense call gives the same versions and width.
         request.operation, request.input = (operation, x[0]) if shape[0] else (Operation.DENSE, x)
@@ -68,7 +68,7 @@ def _outputs(call: pb.Call, request: Request, regions: RegionTable | None, used:
     top_k = request.operation is Operation.TOP_K
     dtype = codec.INT64 if top_k else request.input.dtype if request.dtype is None else request.dtype
     out = _view(call.output, dtype.itemsize, regions, used)
-    if request.input_pinned and np.may_share_memory(request.input, out):
+    if request.input_shared and np.may_share_memory(request.input, out):
         raise InvalidRequest("the input and the output overlap in shared memory")
     if not top_k:
         return [out]

@@ -1,4 +1,4 @@
-"""Pinned memory through which a front end passes large requests, so that the engine never copies them.
+"""Pinned memory through which a front end passes large requests, and from which the GPU can read them.
 
 Each message goes with a token: the write end of an `os.pipe`. Its room is free again once every copy of
 the token is closed. The kernel keeps that count, also for a token that was sent and never read.
@@ -11,6 +11,7 @@ import os
 import struct
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,13 @@ ARENA_BYTES = 64 << 20
 
 _SPAN = struct.Struct("<II")
 _COPIERS = 2
+# An RPC that holds this much gets no more. Its messages then fill its pipe, which holds its sender back.
+_SHARE_BYTES = ARENA_BYTES // 4
+
+
+class _Room(NamedTuple):
+    size: int
+    pipe: Pipe
 
 
 class Arena:
@@ -45,22 +53,23 @@ class ArenaWriter:
         self._memory = np.frombuffer(mmap.mmap(descriptor, ARENA_BYTES), np.uint8)
         self._loop = asyncio.get_running_loop()
         self._copiers = ThreadPoolExecutor(_COPIERS, "arena")
-        self._ends: dict[int, int] = {}
+        self._rooms: dict[int, _Room] = {}
 
     async def send(self, pipe: Pipe, data: bytes) -> bool:
         """Pass a large message. If there is no room for it just now, it must go down the pipe itself."""
-        if len(data) < LARGE_BYTES or (offset := self._find_room(len(data))) is None:
+        if len(data) < LARGE_BYTES or (offset := self._find_room(len(data), pipe)) is None:
             return False
         try:
             watch, token = os.pipe()
         except OSError:
             return False
-        end = self._ends[offset] = offset + len(data)
+        self._rooms[offset] = _Room(len(data), pipe)
         self._loop.add_reader(watch, self._free, watch, offset)
-        copy = self._copiers.submit(np.copyto, self._memory[offset:end], np.frombuffer(data, np.uint8))
+        target = self._memory[offset : offset + len(data)]
+        copy = self._copiers.submit(np.copyto, target, np.frombuffer(data, np.uint8))
         try:
             await asyncio.wrap_future(copy)
-            with contextlib.suppress(BlockingIOError):
+            with contextlib.suppress(OSError):
                 pipe.send_token(Frame.PLACED, _SPAN.pack(offset, len(data)), token)
                 return True
             return False
@@ -68,15 +77,17 @@ class ArenaWriter:
             # If the RPC was cancelled, the thread may still be writing.
             copy.add_done_callback(lambda _: os.close(token))
 
-    def _find_room(self, size: int) -> int | None:
+    def _find_room(self, size: int, pipe: Pipe) -> int | None:
+        if sum(room.size for room in self._rooms.values() if room.pipe is pipe) >= _SHARE_BYTES:
+            return None
         start = 0
-        for offset, end in sorted(self._ends.items()):
+        for offset, room in sorted(self._rooms.items()):
             if start + size <= offset:
                 break
-            start = end + -end % mmap.PAGESIZE
+            start = offset + room.size + -room.size % mmap.PAGESIZE
         return start if start + size <= ARENA_BYTES else None
 
     def _free(self, watch: int, offset: int) -> None:
         self._loop.remove_reader(watch)
         os.close(watch)
-        del self._ends[offset]
+        del self._rooms[offset]

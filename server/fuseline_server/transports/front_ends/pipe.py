@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import enum
+import logging
 import os
 import socket
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+logger = logging.getLogger(__name__)
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -70,7 +73,7 @@ class Pipe:
             self._torn = False
 
     def send_token(self, kind: Frame, body: bytes, token: int) -> None:
-        """Send a frame of a few bytes with a descriptor, all at once, or raise BlockingIOError."""
+        """Send a frame of a few bytes with a descriptor, all at once, or raise OSError."""
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(token)
         self._socket.sendmsg((_HEADER.pack(kind, len(body)), body), [rights], socket.MSG_DONTWAIT)
 
@@ -78,7 +81,8 @@ class Pipe:
         """The descriptor that came with the last frame, which the caller must close."""
         token, self._token = self._token, None
         if token is None:
-            raise ConnectionAbortedError("the kernel drops a token when no descriptor is free")
+            logger.warning("a stream was cut off, since the server is at its open-file limit")
+            raise ConnectionAbortedError
         return token
 
     def close(self) -> None:
