@@ -90,14 +90,15 @@ class CpuLayer:
 
     def run(self, x: Tensor, out: Tensor, few_rows: bool, fused: bool) -> None:
         # BLAS picks its order of sums by shape and by alignment. So every product of a class has the
-        # same shape, and every row begins a cache line.
+        # same shape, and every row begins a cache line. The rows are the product's columns, and as many as
+        # fill MKL's tiles, or it would sum some of them in another order than the rest.
         columns = x.shape[1]
-        shape = (8 if few_rows else 128, columns + -columns % _LINE_FLOATS)
+        shape = (8 if few_rows else 48, columns + -columns % _LINE_FLOATS)
         block = torch.zeros(shape, dtype=torch.float32, device="cpu")[:, :columns]
         with torch.autocast("cpu", enabled=False):
             for rows, result in zip(x.split(len(block)), out.split(len(block)), strict=True):
                 block[: len(rows)] = rows
-                y = self._product(block)[: len(rows)]
+                y = self._product(block).T[: len(rows)]
                 if fused:
                     y = evaluate(
                         self._epilogue, y if self.bias is None else y + self.bias, rows, self.vectors
@@ -106,9 +107,9 @@ class CpuLayer:
 
     def _product(self, block: Tensor) -> Tensor:
         if self.dtype == torch.float32:
-            return block @ self._weight.T
+            return self._weight @ block.T
         parts = self._weight.split(max(1, _WIDENED_ELEMENTS // block.shape[1]))
-        return torch.cat([block @ part.float().T for part in parts], dim=1)
+        return torch.cat([part.float() @ block.T for part in parts])
 
 
 def select_top(scores: Tensor, values: Tensor, indices: Tensor) -> None:
