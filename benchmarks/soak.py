@@ -10,7 +10,6 @@ Inputs and weights are small whole numbers, so every answer is checked exactly.
 import argparse
 import asyncio
 import collections
-import contextlib
 import multiprocessing
 import os
 import random
@@ -32,7 +31,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from fuseline import AsyncClient, Client, FuselineError, codec
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline.v1 import fuseline_pb2_grpc
-from tests.harness import Server, wait_until
+from tests.harness import Server, open_paths, wait_until
 
 MIB = 1 << 20
 POOL_ROWS = 4096
@@ -177,9 +176,7 @@ def measure(server: Server) -> Sample:
     for process in (engine, *engine.children()):
         memory = process.memory_info()
         private += memory.rss - memory.shared
-        for link in Path(f"/proc/{process.pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                descriptors += "memfd:" not in str(link.readlink())
+        descriptors += sum("memfd:" not in path for path in open_paths(process.pid))
     return {
         "host MiB": private / MIB,
         "GPU MiB": server.metric("fuseline_gpu_memory_reserved_bytes") / MIB,

@@ -1,5 +1,6 @@
 """Real server processes on free ports, for tests and benchmarks."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -50,6 +51,13 @@ def wait_until(condition, seconds=30, what="the condition"):
             raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(0.02)
     return value
+
+
+def open_paths(pid):
+    """What each of a process's descriptors refers to. One that closes meanwhile is left out."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield str(link.readlink())
 
 
 class Server:

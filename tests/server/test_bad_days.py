@@ -1,16 +1,13 @@
 """Limits, callers who stall, and batches and uploads that fail. The server must outlive them all."""
 
-import contextlib
 import itertools
 import queue
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from fuseline import codec
-from tests.harness import wait_until
+from tests.harness import open_paths, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.stubs import header, integers, refused, unique_name, upload_messages
 
@@ -141,14 +138,14 @@ def test_calls_go_on_while_a_layer_is_prepared_and_an_abandoned_one_never_serves
 
 
 def test_an_upload_abandoned_half_way_frees_its_spool(server, stubs):
-    name, process = layer(stubs, "plain"), psutil.Process(server.pid)
+    name = layer(stubs, "plain")
     weight, never = np.zeros((1 << 14, 1024), np.float32), queue.SimpleQueue()
     before = server.metric("fuseline_gpu_memory_reserved_bytes")
 
     def spools():
         if server.metric("fuseline_serving_on_cpu") == 0:
             return server.metric("fuseline_gpu_memory_reserved_bytes") >= before + weight.nbytes
-        return [path for path in _open_paths(process) if "(deleted)" in path and "/fl-" in path]
+        return [path for path in open_paths(server.pid) if "(deleted)" in path and "/fl-" in path]
 
     half = itertools.islice(upload_messages(name, weight, replace=True), 50)
     upload = stubs.rpc.PutLayer.future(itertools.chain(half, iter(never.get, None)))
@@ -158,12 +155,6 @@ def test_an_upload_abandoned_half_way_frees_its_spool(server, stubs):
     wait_until(lambda: not spools(), what="the spool to be closed")
     wait_until(lambda: counted(server, "CANCELLED", method="PutLayer", layer=name) == 1)
     assert stubs.layers()[name].out_features == len(W)
-
-
-def _open_paths(process):
-    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            yield str(link.readlink())
 
 
 def test_an_enormous_upload_is_refused_at_its_header(stubs):

@@ -1,11 +1,9 @@
 """With --front-ends. To run any other test behind them, set FUSELINE_FRONT_ENDS=2."""
 
-import contextlib
 import os
 import queue
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +14,7 @@ from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.settings import Settings
 from fuseline_server.transports import port
 from fuseline_server.transports.front_ends.arena import ARENA_BYTES
-from tests.harness import run_server, wait_until
+from tests.harness import open_paths, run_server, wait_until
 from tests.server import test_bad_days, test_metrics, test_roads, test_unary
 from tests.server.faults import FaultyServer
 from tests.server.roads import Road
@@ -75,15 +73,8 @@ def test_connections_are_shared_out_and_calls_leave_nothing_open(server, stubs):
 
 def placed_messages(server):
     """Each is an `os.pipe` that the engine's process shares with a front end."""
-
-    def pipes(pid):
-        for link in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                if (target := str(link.readlink())).startswith("pipe:"):
-                    yield target
-
-    theirs = {pipe for helper in front_ends(server) for pipe in pipes(helper.pid)}
-    return len(theirs.intersection(pipes(server.pid)))
+    theirs = {path for helper in front_ends(server) for path in open_paths(helper.pid)}
+    return sum(path.startswith("pipe:") for path in theirs.intersection(open_paths(server.pid)))
 
 
 def test_wide_rows_wait_in_the_arenas_or_beside_them_and_give_their_room_back(server, stubs):
