@@ -25,11 +25,16 @@ def server_command(*flags, launcher=None):
     return [sys.executable, *program, "--port", "0", "--metrics-port", "0", *map(str, flags)]
 
 
-def server_environment(extra=None):
-    paths = [str(ROOT / part) for part in ("client", "server", "kernels")]
+def python_path(tree=ROOT):
+    """A PYTHONPATH that takes Fuseline's packages from `tree`, whatever is installed."""
+    paths = [str(tree / part) for part in ("client", "server", "kernels")]
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     paths += [str(Path(path).absolute()) for path in inherited if path]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(extra or {})}
+    return os.pathsep.join(paths)
+
+
+def server_environment(extra=None):
+    return {**os.environ, "PYTHONPATH": python_path(), **(extra or {})}
 
 
 def run_server(*flags, env=None, launcher=None):

@@ -12,8 +12,14 @@ from markdown_it import MarkdownIt
 
 from tests.harness import ROOT
 
-PAGES = [str(path.relative_to(ROOT)) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
 RUN_LANGUAGES = ("python", "sh")
+
+
+def pages(tree):
+    return [str(path.relative_to(tree)) for path in sorted([*tree.glob("*.md"), *tree.glob("docs/*.md")])]
+
+
+PAGES = pages(ROOT)
 
 
 @dataclass(frozen=True)
@@ -29,13 +35,13 @@ class Block:
         return f"{self.page}:{self.line}"
 
 
-def tokens(page):
-    return MarkdownIt().enable("table").parse((ROOT / page).read_text("utf-8"))
+def tokens(page, tree=ROOT):
+    return MarkdownIt().enable("table").parse((tree / page).read_text("utf-8"))
 
 
-def blocks(page):
+def blocks(page, tree=ROOT):
     found = []
-    for before, token in pairwise([None, *tokens(page)]):
+    for before, token in pairwise([None, *tokens(page, tree)]):
         if token.type == "fence":
             comment = before.content if before and before.type == "html_block" else ""
             notes = dict(re.findall(r"<!-- (needs|not run): (.+?) -->", comment, re.DOTALL))
