@@ -1,72 +1,99 @@
-"""The comparison's table."""
+"""A run's line of progress, and the comparison's table."""
 
-from typing import Any
+import math
+from collections.abc import Iterable
 
-from benchmarks.comparison.workloads import Case, Run
-from fuseline.tables import table
-
-Figures = dict[str, Any]
-
-_HEADINGS = (
-    "case",
-    "fuseline",
-    "error",
-    "flags",
-    "triton",
-    "its error",
-    "its set-up",
-    "ratio",
-    "target",
-    "echo",
-)
+from benchmarks.comparison.cases import Case, Run
+from benchmarks.comparison.measurement import Figures
 
 
-def compare(case: Case, results: dict[Run, Figures]) -> Figures:
-    """A case's figures. `results` maps each run that succeeded to its own."""
-    ours = results.get(case.ours)
-    best = max(
-        (run for run in case.peers if run in results), key=lambda r: _speed(case, results[r]), default=None
+def progress(run: Run, result: Figures) -> str:
+    """A process is shown as its CPU load in cores, and then its minor page faults a call."""
+    children = " ".join(map(_process, result["server_children"]))
+    rows = result["server_means"].get("batch_rows", math.nan)
+    return (
+        f"{run}: {_score(result, run.callers)}, p99 {_milliseconds(result['p99_ms'])}, "
+        f"n {result['calls']}, error {result['error']:.1e}, rows {rows:.1f}"
+        f" | server {_process(result['server'])}{children and f', gateways {children}'}"
+        f", caller {_process(result['caller'])}"
     )
-    peer = results.get(best)
+
+
+def compare(case: Case, peers: list[Run], results: dict[Run, Figures]) -> Figures:
+    """A case's figures. `results` maps each run that succeeded to its own."""
+
+    def speed(run: Run) -> float:
+        return 1 / results[run]["p50_ms"] if case.callers == 1 else results[run]["calls_per_second"]
+
+    def best(runs: Iterable[Run]) -> Run | None:
+        return max((run for run in runs if run in results), key=speed, default=None)
+
+    def speed_up(other: Run | None) -> float | None:
+        return speed(ours) / speed(other) if ours in results and other in results else None
+
+    ours, baseline, peer = case.run("fuseline"), case.run("baseline"), best(peers)
+    peer_over_grpc = best(run for run in peers if run.transport == "grpc" != case.transport)
     return {
         "case": str(case),
         "callers": case.callers,
-        "fuseline": ours,
-        "fuseline_flags": case.flags,
-        "triton": peer,
-        "triton_setup": best and f"{best.setup}, {best.road}",
-        "echo": results.get(case.floor),
-        "ratio": _speed(case, ours) / _speed(case, peer) if ours and peer else None,
+        "fuseline": results.get(ours),
+        "triton": results.get(peer),
+        "triton_setup": peer and f"{peer.model} {peer.rpc} {peer.style} {peer.transport}",
+        "baseline": results.get(baseline),
+        "vs_triton": speed_up(peer),
+        "vs_triton_over_grpc": speed_up(peer_over_grpc),
+        "vs_baseline": speed_up(baseline),
         "target": case.target,
     }
 
 
-def text(lines: list[Figures]) -> str:
-    return table(_HEADINGS, [_cells(line) for line in lines], numbers=("fuseline", "triton", "ratio", "echo"))
+def table(lines: list[Figures]) -> str:
+    """A column with nothing in it is left out."""
+    rows = [_cells(line) for line in lines]
+    columns = [[heading, *(row[heading] for row in rows)] for heading in rows[0]]
+    columns = [column for column in columns if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    padded = [
+        [cell.rjust(width) if index else cell.ljust(width) for cell in column]
+        for index, (column, width) in enumerate(zip(columns, widths, strict=True))
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
-def figure(result: Figures | None, callers: int) -> str:
-    if result is None:
-        return "-"
-    return f"{result['p50_ms']:.3f} ms" if callers == 1 else f"{result['calls_per_second']:,.0f} calls/s"
+def _cells(line: Figures) -> dict[str, str]:
+    def side(name: str, owner: str) -> dict[str, str]:
+        result = line[name]
+        return {
+            name: _score(result, line["callers"]) if result else "",
+            f"{owner}p99": _milliseconds(result["p99_ms"]) if result else "",
+            f"{owner}error": f"{result['error']:.1e}" if result else "",
+        }
+
+    def ratio(key: str) -> str:
+        return "" if line[key] is None else f"{line[key]:.2f}"
+
+    target = line["target"]
+    missed = None not in (target, line["vs_triton"]) and line["vs_triton"] < target
+    return {
+        "case": line["case"],
+        **side("fuseline", ""),
+        **side("triton", "its "),
+        "its set-up": line["triton_setup"] or "",
+        "vs triton": ratio("vs_triton"),
+        "target": "" if target is None else f"{'MISSED ' * missed}{target:g}",
+        "vs its gRPC": ratio("vs_triton_over_grpc"),
+        **side("baseline", "base "),
+        "vs baseline": ratio("vs_baseline"),
+    }
 
 
-def _speed(case: Case, result: Figures) -> float:
-    return 1 / result["p50_ms"] if case.callers == 1 else result["calls_per_second"]
+def _score(result: Figures, callers: int) -> str:
+    return _milliseconds(result["p50_ms"]) if callers == 1 else f"{result['calls_per_second']:,.0f}/s"
 
 
-def _cells(line: Figures) -> tuple[str, ...]:
-    ours, peer, ratio, target = line["fuseline"], line["triton"], line["ratio"], line["target"]
-    missed = ratio is not None and target is not None and ratio < target
-    return (
-        line["case"],
-        figure(ours, line["callers"]),
-        f"{ours['error']:.1e}" if ours else "-",
-        line["fuseline_flags"] or "-",
-        figure(peer, line["callers"]),
-        f"{peer['error']:.1e}" if peer else "-",
-        line["triton_setup"] or "-",
-        "-" if ratio is None else f"{ratio:.2f}",
-        "-" if target is None else f"{target:g}{' MISSED' * missed}",
-        figure(line["echo"], line["callers"]),
-    )
+def _milliseconds(value: float) -> str:
+    return f"{value:,.{3 if value < 1 else 2 if value < 10 else 1}f} ms"
+
+
+def _process(figures: Figures) -> str:
+    return f"{figures['load']:.2f}/{figures['faults_per_call']:g}"

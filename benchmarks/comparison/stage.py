@@ -1,78 +1,109 @@
-"""Starts the servers of one workload, and measures runs against them."""
+"""Starts every server side by side, and hands each run the one that it needs."""
 
-import contextlib
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections import Counter
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-import torch
+from benchmarks.comparison import triton_build
+from benchmarks.comparison.cases import Run, Side
+from benchmarks.comparison.fuseline_service import FuselineService
+from benchmarks.comparison.layers import Layer
+from benchmarks.comparison.processes import in_background
+from benchmarks.comparison.triton_service import TritonService
+from benchmarks.comparison.workloads import WORKLOADS
 
-from benchmarks.comparison import allocator, callers, echo, layers, triton_server
-from benchmarks.comparison.watch import watch
-from benchmarks.comparison.workloads import Run, Workload
-from fuseline import Client
-from tests.harness import Server
+T = TypeVar("T")
+
+# A first start on a GPU compiles the kernels.
+_START_SECONDS = 150
+_MOST_RESTARTS = 2
+_LOG_LINES = 15
 
 
-class Stage(contextlib.ExitStack):
-    """Every server and caller of a workload gets the same malloc settings."""
+class Stage:
+    """A Fuseline server for each tree, and a Triton server for each workload."""
 
-    def __init__(self, workload: Workload, runs: list[Run], device: str, tuned: bool) -> None:
-        super().__init__()
-        self._workload, self._runs, self._device = workload, runs, device
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self._tuned = tuned and workload.large
-        self._environment = allocator.ENVIRONMENT if self._tuned else {}
-        self._addresses, self._servers, self._failures = {}, {}, {}
+    def __init__(
+        self, runs: list[Run], trees: dict[Side, Path], architecture: str | None, folder: Path
+    ) -> None:
+        self._runs, self._trees = runs, trees
+        self.layers = {
+            name: Layer(WORKLOADS[name] if architecture else WORKLOADS[name].shrunk(), folder / name)
+            for name in dict.fromkeys(run.workload for run in runs)
+        }
+        self._deadline = time.monotonic() + _START_SECONDS
+        self._written = {name: in_background(layer.write) for name, layer in self.layers.items()}
+        self._fuselines = {side: in_background(FuselineService, tree) for side, tree in trees.items()}
+        self._tritons: dict[str, TritonService] = {}
+        self._restarts: Counter[Side] = Counter()
+        if any(run.side == "triton" for run in runs):
+            self._backends = in_background(triton_build.build, folder / "backends", architecture)
+        pairs = dict.fromkeys((run.side, run.workload) for run in runs)
+        self._ready = {pair: in_background(self._prepare, *pair) for pair in pairs}
 
-    def start(self, deadline: float) -> None:
-        """In turn, since loading takes more GPU memory than serving. A failed side fails only its runs."""
-        ways = {"triton": self._start_triton, "echo": self._start_echo, "fuseline": self._start_fuseline}
-        for side, start in ways.items():
-            try:
-                if setups := {run.setup for run in self._runs if run.side == side}:
-                    self._addresses[side] = start(setups, deadline)
-            except Exception as error:
-                self._failures[side] = error
+    def wait(self) -> None:
+        """Until nothing is loading, since that would disturb the runs. A failure is left for its runs."""
+        wait(self._ready.values(), self._seconds_left())
 
-    def measure(self, run: Run, seconds: float, deadline: float, profile: Path | None) -> dict[str, Any]:
-        if run.side in self._failures:
-            raise RuntimeError(f"the server did not start: {self._failures[run.side]}")
-        address, watcher = self._addresses[run.side], lambda _: contextlib.nullcontext({})
-        if run.side == "fuseline":
-            server = self._servers[run.setup]
-            address, watcher = server.address, partial(watch, server, run, profile)
-        options = {"tuned": self._tuned, "seconds": seconds, "deadline": deadline, "watch": watcher}
-        return callers.measure(run, self._workload, address, self._folder, **options)
+    def service(self, run: Run) -> FuselineService | TritonService:
+        pair = (run.side, run.workload)
+        if pair not in self._ready:
+            self._deadline = time.monotonic() + _START_SECONDS
+            self._ready[pair] = in_background(self._prepare, *pair)
+        service = self._result(self._ready[pair])
+        if not service.running:
+            raise RuntimeError("the server has stopped")
+        return service
 
-    def _start_fuseline(self, setups: set[str], deadline: float) -> None:
-        """One server for each set of flags."""
+    def recover(self, run: Run, error: Exception) -> str:
+        """Replaces a Fuseline server that has died or may be stuck. Returns the end of the server's log."""
+        if run.side == "triton":
+            return _log_tail(self._tritons.get(run.workload))
+        service = _outcome(self._fuselines[run.side])
+        log = _log_tail(service)
+        if service and (isinstance(error, TimeoutError) or not service.running):
+            # Once it is left stopped, its other runs fail at once instead of each waiting for a timeout.
+            service.close()
+            if self._restarts[run.side] < _MOST_RESTARTS:
+                self._restart(run.side)
+        return log
 
-        def start(flags: str) -> None:
-            server = Server(*flags.split(), "--device", self._device, env=self._environment)
-            self._servers[flags] = self.enter_context(server)
+    def close(self) -> None:
+        for service in (*self._tritons.values(), *filter(None, map(_outcome, self._fuselines.values()))):
+            service.close()
 
-        with ThreadPoolExecutor(len(setups)) as pool:
-            starting = pool.map(start, setups)
-            parameters = list(layers.parameters(self._workload, self._device))
-            layers.save_samples(self._workload, *parameters, self._folder)
-            list(starting)
-        for server in self._servers.values():
-            with Client(server.address, deadline - time.monotonic()) as client:
-                client.put_layer(self._workload.name, *parameters, self._workload.epilogue or "y")
-        parameters.clear()
-        torch.cuda.empty_cache()
+    def _restart(self, side: Side) -> None:
+        """Layers are loaded again only as runs ask for them."""
+        self._restarts[side] += 1
+        self._ready = {pair: ready for pair, ready in self._ready.items() if pair[0] != side}
+        self._fuselines[side] = in_background(FuselineService, self._trees[side])
+        wait([self._fuselines[side]], _START_SECONDS)
 
-    def _start_triton(self, setups: set[str], deadline: float) -> str:
-        serving = triton_server.serve(self._workload, setups, self._device, self._folder, self._environment)
-        address, wait = self.enter_context(serving)
-        wait(deadline - time.monotonic())
-        return address
+    def _prepare(self, side: Side, workload: str) -> FuselineService | TritonService:
+        layer = self.layers[workload]
+        self._result(self._written[workload])
+        if side == "triton":
+            models = {run.model for run in self._runs if (run.side, run.workload) == (side, workload)}
+            service = self._tritons[workload] = TritonService(layer, models, self._result(self._backends))
+        else:
+            service = self._result(self._fuselines[side])
+        service.load(layer, self._deadline)
+        return service
 
-    def _start_echo(self, _: set[str], deadline: float) -> str:
-        share = self._workload.out_features / self._workload.in_features
-        _, pipe = self.enter_context(callers.child(self._tuned, echo.serve, share))
-        return f"127.0.0.1:{callers.receive(pipe, deadline)}"
+    def _result(self, future: Future[T]) -> T:
+        if not wait([future], self._seconds_left()).done:
+            raise RuntimeError(f"the server was not ready in {_START_SECONDS} s")
+        return future.result()
+
+    def _seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+
+def _outcome(future: Future[T]) -> T | None:
+    return future.result() if future.done() and not future.exception() else None
+
+
+def _log_tail(service: FuselineService | TritonService | None) -> str:
+    return "\n".join(line[:300] for line in service.log.splitlines()[-_LOG_LINES:]) if service else ""

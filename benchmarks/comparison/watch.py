@@ -1,74 +1,99 @@
-"""Where a Fuseline server's time goes during a run: its own metrics, its threads' CPU time, and py-spy."""
+"""Where the time goes during a run: each process's CPU load and page faults, and the server's own means."""
 
 import contextlib
-import signal
-import subprocess
-import tempfile
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import psutil
+from benchmarks.comparison.cases import Run
+from benchmarks.comparison.processes import family, in_background
 
-from tests.harness import Server
-
-_BUSIEST_THREADS = 5
-
-
-@contextlib.contextmanager
-def watch(server: Server, label: object, profile: Path | None, caller: int) -> Iterator[dict[str, Any]]:
-    """Yields a dict that is filled at the end. Stacks are added to the file `profile`, if there is one."""
-    observed, began = {}, time.monotonic()
-    totals, threads, caller_seconds = _totals(server), _thread_seconds(server.pid), _cpu_seconds(caller)
-    with contextlib.ExitStack() as stack:
-        if profile is not None:
-            stack.enter_context(_py_spy(server.pid, f"{label};server", profile))
-            stack.enter_context(_py_spy(server.pid, f"{label};server, holding the GIL", profile, "--gil"))
-            stack.enter_context(_py_spy(caller, f"{label};caller", profile))
-        yield observed
-        seconds = time.monotonic() - began
-        busiest = (_thread_seconds(server.pid) - threads).most_common(_BUSIEST_THREADS)
-        observed["server_thread_loads"] = [round(used / seconds, 2) for _, used in busiest]
-        observed["caller_load"] = round((_cpu_seconds(caller) - caller_seconds) / seconds, 2)
-    totals = _totals(server) - totals
-    observed["server_means"] = {
-        name.removeprefix("fuseline_").removesuffix("_sum"): float(f"{total / count:.3g}")
-        for name, total in totals.items()
-        if name.endswith("_sum") and (count := totals[name.removesuffix("_sum") + "_count"])
-    }
+_METRICS_SECONDS = 2
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
-def _totals(server: Server) -> Counter[str]:
-    totals = Counter()
-    for sample in server.samples():
-        totals[sample.name] += sample.value
-    return totals
+class Service(Protocol):
+    """A server that is ready for a run."""
+
+    address: str
+    pid: int
+    tree: Path | None
+    """Where its callers find `fuseline`."""
+
+    def totals(self, run: Run) -> Counter[str]:
+        """Running totals. NAME_sum and NAME_count give a mean."""
 
 
-def _thread_seconds(pid: int) -> Counter[int]:
-    return Counter({each.id: each.user_time + each.system_time for each in psutil.Process(pid).threads()})
+class Watch:
+    """Adds up what it sees over the rounds of one run."""
+
+    def __init__(self, service: Service, run: Run, caller: int) -> None:
+        self._service, self._run, self._caller = service, run, caller
+        self._seconds = 0.0
+        self._ticks: Counter[int] = Counter()
+        self._faults: Counter[int] = Counter()
+        self._totals: Counter[str] = Counter()
+        self._children: list[int] = []
+
+    @contextlib.contextmanager
+    def metrics(self) -> Iterator[None]:
+        """Goes around the whole round, so that no scrape competes with timed calls."""
+        self._children = [process.pid for process in family(self._service.pid)[1:]]
+        before = self._read_totals()
+        yield
+        if before is not None and (after := self._read_totals()) is not None:
+            self._totals += after - before
+
+    @contextlib.contextmanager
+    def processes(self) -> Iterator[None]:
+        pids = [self._service.pid, *self._children, self._caller]
+        began, (ticks, faults) = time.monotonic(), _usage(pids)
+        yield
+        later_ticks, later_faults = _usage(pids)
+        self._seconds += time.monotonic() - began
+        self._ticks += later_ticks - ticks
+        self._faults += later_faults - faults
+
+    def worth_profiling(self) -> dict[str, int]:
+        busiest = {"gateway": max(self._children, key=self._ticks.__getitem__)} if self._children else {}
+        return {"engine": self._service.pid, **busiest, "caller": self._caller}
+
+    def figures(self, calls: int, caller_calls: int) -> dict[str, Any]:
+        """A server process's faults are divided by all the calls, and the caller's by its own."""
+        children = sorted(self._children, key=self._ticks.__getitem__, reverse=True)
+        return {
+            "server": self._process_figures(self._service.pid, calls),
+            "server_children": [self._process_figures(pid, calls) for pid in children],
+            "caller": self._process_figures(self._caller, caller_calls),
+            "server_means": {
+                name.removesuffix("_sum"): float(f"{total / count:.5g}")
+                for name, total in self._totals.items()
+                if name.endswith("_sum") and (count := self._totals[name.removesuffix("_sum") + "_count"])
+            },
+        }
+
+    def _process_figures(self, pid: int, calls: int) -> dict[str, float]:
+        return {
+            "load": round(self._ticks[pid] / _TICKS_PER_SECOND / self._seconds, 2),
+            "faults_per_call": round(self._faults[pid] / calls, 1),
+        }
+
+    def _read_totals(self) -> Counter[str] | None:
+        """A run's times are worth having even where its metrics are not to be had."""
+        with contextlib.suppress(Exception):
+            return in_background(self._service.totals, self._run).result(_METRICS_SECONDS)
+        return None
 
 
-def _cpu_seconds(pid: int) -> float:
-    return sum(psutil.Process(pid).cpu_times()[:2])
-
-
-@contextlib.contextmanager
-def _py_spy(pid: int, prefix: str, profile: Path, *flags: str) -> Iterator[None]:
-    """Samples without pausing the process, and writes collapsed stacks as flame-graph tools read them."""
-    with tempfile.NamedTemporaryFile("r") as stacks:
-        command = ["py-spy", "record", "--nonblocking", "--threads", "--format=raw", "--rate=400", *flags]
-        spy = subprocess.Popen(
-            [*command, f"--pid={pid}", f"--output={stacks.name}"], stdout=subprocess.DEVNULL
-        )
-        try:
-            yield
-        finally:
-            spy.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                spy.wait(2)
-            spy.kill()
-        with Path(profile).open("a") as file:
-            file.writelines(f"{prefix};{line}" for line in stacks)
+def _usage(pids: list[int]) -> tuple[Counter[int], Counter[int]]:
+    """Each process's CPU ticks and minor faults. psutil does not give the faults."""
+    ticks, faults = Counter(), Counter()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            # Numbered as in proc(5), from 3: the command's name before them may hold spaces.
+            fields = dict(enumerate(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split(), 3))
+            ticks[pid], faults[pid] = int(fields[14]) + int(fields[15]), int(fields[10])
+    return ticks, faults
