@@ -23,7 +23,7 @@ lint: .venv/.has-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror kernels/fuseline_kernels/csrc/*
+	$(BIN)/clang-format --dry-run --Werror kernels/fuseline_kernels/csrc/* $(shell find benchmarks -name "*.cu" -o -name "*.h")
 	buf lint
 	buf breaking --against protos/released.binpb
 

@@ -1,6 +1,6 @@
 """Whether time grows linearly with a call's size, and memory and descriptors stay flat over many calls.
 
-    python benchmarks/scaling.py [--calls 100000] [--usual-mib 256] [--roads grpc shm]
+    python benchmarks/scaling.py [--calls 100000] [--usual-mib 256] [--transports grpc shm]
 
 The largest call is twelve times the usual one: by default 3 GiB each way, which takes 3 GiB of this process.
 Every row of every answer is checked exactly. Exits 1 if a bound is broken.
@@ -20,8 +20,8 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from fuseline import Client
-from fuseline.codec import Array
-from fuseline.tables import table
+from fuseline._codec import Array
+from fuseline._tables import table
 from tests.harness import Server
 
 MIB = 1 << 20
@@ -119,26 +119,27 @@ def main() -> str | int:
     )
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--usual-mib", type=int, default=256)
-    parser.add_argument("--roads", nargs="+", choices=("grpc", "shm"), default=("grpc", "shm"))
+    parser.add_argument("--transports", nargs="+", choices=("grpc", "shm"), default=("grpc", "shm"))
     options, broken = parser.parse_args(), []
     with Server() as server:
-        for road in options.roads:
-            with Client(server.address, timeout=600, transport=road) as client:
+        for transport in options.transports:
+            with Client(server.address, timeout=600, transport=transport) as client:
                 put_layer(client)
                 growth = many_calls(server, client, options.calls)
                 print(
-                    f"{road}, over {options.calls:,} calls:", *(f"{k} {v:+.0f};" for k, v in growth.items())
+                    f"{transport}, over {options.calls:,} calls:",
+                    *(f"{k} {v:+.0f};" for k, v in growth.items()),
                 )
-                broken += [f"{road}: {name} grew" for name in growth if growth[name] > MOST_GROWTH[name]]
+                broken += [f"{transport}: {name} grew" for name in growth if growth[name] > MOST_GROWTH[name]]
 
                 sizes = list(growing_calls(server, client, options.usual_mib))
             usual_rate = sizes[0][1] / sizes[0][0]
             lines = [(mib, seconds * 1e3, seconds / mib / usual_rate, grew) for mib, seconds, grew in sizes]
-            headings = (f"{road} MiB", "ms", "time a byte", "server's growth, MiB")
+            headings = (f"{transport} MiB", "ms", "time a byte", "server's growth, MiB")
             print(table(headings, [[f"{n:.2f}" for n in line] for line in lines], headings), flush=True)
             for mib, _, slowdown, grew in lines:
                 if slowdown > MOST_SLOWDOWN or grew > MOST_MIB_FOR_A_CALL:
-                    broken.append(f"{road}: the call of {mib} MiB took too long, or too much memory")
+                    broken.append(f"{transport}: the call of {mib} MiB took too long, or too much memory")
     return "\n".join(broken) or 0
 
 

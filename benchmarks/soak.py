@@ -1,4 +1,4 @@
-"""Mixed traffic on every road, with swaps, cancellations and killed clients, against one server.
+"""Mixed traffic on every transport, with swaps, cancellations and killed clients, against one server.
 
     python benchmarks/soak.py [--seconds 180]
 

@@ -41,6 +41,8 @@ async def _serve_rounds(run: Run, layer: Layer, address: str, numbers: range, pi
             outcomes = None
             if run.style == "async":
                 outcomes = await asyncio.gather(*(_repeat_async(call, round_) for call in calls))
+            elif len(calls) == 1:
+                outcomes = [_repeat(calls[0], round_)]  # on the main thread, as in a script
             else:
                 outcomes = list(threads.map(_repeat, calls, [round_] * len(calls)))
             pipe.send([times for times, _ in outcomes])

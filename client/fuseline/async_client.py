@@ -1,20 +1,21 @@
 """The asyncio client."""
 
 import asyncio
-import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 import grpc
 
-from fuseline.codec import Array
-from fuseline.operands import Layers, Operands, Version
+from fuseline._asyncio import Inbox, Waker, finished, on_a_thread
+from fuseline._call import Call, deadline_of, seconds_of
+from fuseline._codec import Array
+from fuseline._endpoint import Endpoint
+from fuseline._operands import Layers, Operands, Version
+from fuseline._session import Session, TransportName
+from fuseline._upload import Upload
 from fuseline.records import LayerInfo, ServerInfo
-from fuseline.roads.endpoint import time_left
-from fuseline.roads.router import Transport
-from fuseline.session import Session
-from fuseline.upload import Upload
 from fuseline.v1 import fuseline_pb2 as pb
 
 
@@ -30,15 +31,16 @@ class AsyncClient:
         timeout: float | None = 60,
         token: str | None = None,
         tls: bool | grpc.ChannelCredentials | None = None,
-        transport: Transport = "auto",
+        transport: TransportName = "auto",
     ) -> None:
-        self._session = Session(target, timeout, token, tls, transport)
-        self._session.close_with(self)
+        seconds = math.inf if timeout is None else seconds_of(timeout)
+        self._waker: Waker | None = None
+        self._session = Session(self, Endpoint.of(target, token, tls), seconds, transport)
 
     @property
     def transport(self) -> Literal["grpc", "shm"]:
-        """The road that calls take. While the client is not connected, this blocks to find out."""
-        return self._session.transport()
+        """How calls travel. While the client is not connected, this blocks to find out."""
+        return self._session.transport(deadline_of(self._session, None))
 
     async def matvec(
         self,
@@ -50,7 +52,7 @@ class AsyncClient:
         version: Version = None,
         timeout: float | None = None,
     ) -> Any:
-        operands = Operands(pb.METHOD_MAT_VEC, layer, v, version=version, dtype=dtype, out=out)
+        operands = Operands(pb.METHOD_MAT_VEC, layer, v, version, 0, dtype, out)
         return await self._call(operands, timeout)
 
     async def dense(
@@ -63,19 +65,19 @@ class AsyncClient:
         version: Version = None,
         timeout: float | None = None,
     ) -> Any:
-        operands = Operands(pb.METHOD_DENSE_LAYER, layer, x, version=version, dtype=dtype, out=out)
+        operands = Operands(pb.METHOD_DENSE_LAYER, layer, x, version, 0, dtype, out)
         return await self._call(operands, timeout)
 
     async def top_k(
         self, layer: Layers, x: Any, k: int, *, version: Version = None, timeout: float | None = None
     ) -> tuple[Any, Any]:
-        values, indices = await self._call(Operands(pb.METHOD_TOP_K, layer, x, version=version, k=k), timeout)
+        values, indices = await self._call(Operands(pb.METHOD_TOP_K, layer, x, version, k), timeout)
         return values, indices
 
     async def empty(
         self, shape: int | Sequence[int], dtype: Any = "float32", *, timeout: float | None = None
     ) -> Array:
-        return await asyncio.to_thread(self._session.empty, shape, dtype, timeout)
+        return await on_a_thread(self._session.empty, shape, dtype, deadline_of(self._session, timeout))
 
     async def put_layer(
         self,
@@ -94,24 +96,26 @@ class AsyncClient:
         wanted: Future[None] = Future()
         upload = Upload(name, weight, bias, epilogue, vectors, precision, replace)
         try:
-            return await asyncio.to_thread(self._session.put_layer, upload, progress, timeout, wanted)
+            return await on_a_thread(
+                self._session.put_layer, upload, progress, deadline_of(self._session, timeout), wanted
+            )
         finally:
             wanted.cancel()
 
     async def delete_layer(self, name: str, *, timeout: float | None = None) -> None:
-        await asyncio.to_thread(self._session.delete_layer, name, timeout)
+        await on_a_thread(self._session.delete_layer, name, deadline_of(self._session, timeout))
 
     async def layers(self, *, timeout: float | None = None) -> list[LayerInfo]:
-        return await asyncio.to_thread(self._session.layers, timeout)
+        return await on_a_thread(self._session.layers, deadline_of(self._session, timeout))
 
     async def server_info(self, *, timeout: float | None = None) -> ServerInfo:
-        return await asyncio.to_thread(self._session.server_info, timeout)
+        return await on_a_thread(self._session.server_info, deadline_of(self._session, timeout))
 
     async def health(self, *, timeout: float | None = None) -> bool:
-        return await asyncio.to_thread(self._session.health, timeout)
+        return await on_a_thread(self._session.health, deadline_of(self._session, timeout))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._session.close)
+        await on_a_thread(self._session.close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -120,19 +124,21 @@ class AsyncClient:
         await self.close()
 
     async def _call(self, operands: Operands, timeout: float | None) -> Any:
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-        def finished() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
-                loop.call_soon_threadsafe(done.set)
-
-        call = self._session.start(operands, timeout, finished, blocking=False)
+        loop = asyncio.get_running_loop()
+        if self._waker is None or self._waker.loop is not loop:
+            self._waker = Waker(loop)
+        inbox = Inbox(self._waker)
+        steps = Call(self._session, timeout, inbox.post, inbox.waker.flush_soon).run(operands)
         try:
-            async with asyncio.timeout(time_left(call.deadline)):
-                await done.wait()
-        except TimeoutError:
-            self._session.expire(call)
-        except BaseException:
-            self._session.withdraw(call)
-            raise
-        return call.result()
+            step = next(steps)
+            while True:
+                try:
+                    event = await (finished(step) if callable(step) else inbox.get(step))
+                except BaseException as error:
+                    step = steps.throw(error)
+                else:
+                    step = steps.send(event)
+        except StopIteration as end:
+            return end.value
+        finally:
+            steps.close()

@@ -1,18 +1,21 @@
 """The blocking client."""
 
-import threading
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
+from queue import Empty, SimpleQueue
 from typing import Any, Literal, Self
 
 import grpc
 
-from fuseline.codec import Array
-from fuseline.operands import Layers, Operands, Version
+from fuseline._call import Call, deadline_of, seconds_of
+from fuseline._codec import Array
+from fuseline._endpoint import Endpoint
+from fuseline._operands import Layers, Operands, Version
+from fuseline._session import Session, TransportName
+from fuseline._transports.transport import Transport
+from fuseline._upload import Upload
 from fuseline.records import LayerInfo, ServerInfo
-from fuseline.roads.endpoint import time_left
-from fuseline.roads.router import Transport
-from fuseline.session import Session
-from fuseline.upload import Upload
 from fuseline.v1 import fuseline_pb2 as pb
 
 
@@ -34,15 +37,15 @@ class Client:
         timeout: float | None = 60,
         token: str | None = None,
         tls: bool | grpc.ChannelCredentials | None = None,
-        transport: Transport = "auto",
+        transport: TransportName = "auto",
     ) -> None:
-        self._session = Session(target, timeout, token, tls, transport)
-        self._session.close_with(self)
+        seconds = math.inf if timeout is None else seconds_of(timeout)
+        self._session = Session(self, Endpoint.of(target, token, tls), seconds, transport)
 
     @property
     def transport(self) -> Literal["grpc", "shm"]:
-        """The road that calls take. Asking connects, if the client has not yet."""
-        return self._session.transport()
+        """How calls travel. Asking connects, if the client has not yet."""
+        return self._session.transport(deadline_of(self._session, None))
 
     def matvec(
         self,
@@ -55,9 +58,7 @@ class Client:
         timeout: float | None = None,
     ) -> Any:
         """`W·v`, without bias or epilogue: `(in,)` gives `(out,)`, and `(in, 1)` gives `(out, 1)`."""
-        return self._call(
-            Operands(pb.METHOD_MAT_VEC, layer, v, version=version, dtype=dtype, out=out), timeout
-        )
+        return self._call(Operands(pb.METHOD_MAT_VEC, layer, v, version, 0, dtype, out), timeout)
 
     def dense(
         self,
@@ -75,21 +76,21 @@ class Client:
         unless `dtype` or `out` says otherwise. With `version`, which for a chain is a list, the call
         fails if a layer has changed.
         """
-        operands = Operands(pb.METHOD_DENSE_LAYER, layer, x, version=version, dtype=dtype, out=out)
+        operands = Operands(pb.METHOD_DENSE_LAYER, layer, x, version, 0, dtype, out)
         return self._call(operands, timeout)
 
     def top_k(
         self, layer: Layers, x: Any, k: int, *, version: Version = None, timeout: float | None = None
     ) -> tuple[Any, Any]:
         """`dense`, then each row's `k` largest values (float32, descending) and their int64 indices."""
-        values, indices = self._call(Operands(pb.METHOD_TOP_K, layer, x, version=version, k=k), timeout)
+        values, indices = self._call(Operands(pb.METHOD_TOP_K, layer, x, version, k), timeout)
         return values, indices
 
     def empty(
         self, shape: int | Sequence[int], dtype: Any = "float32", *, timeout: float | None = None
     ) -> Array:
         """An array that the server reads and writes in place, where it can; else an ordinary one."""
-        return self._session.empty(shape, dtype, timeout)
+        return self._session.empty(shape, dtype, deadline_of(self._session, timeout))
 
     def put_layer(
         self,
@@ -110,21 +111,21 @@ class Client:
         it is read once, in order, a few MiB at a time. `progress` gets each count of weight bytes sent.
         """
         upload = Upload(name, weight, bias, epilogue, vectors, precision, replace)
-        return self._session.put_layer(upload, progress, timeout)
+        return self._session.put_layer(upload, progress, deadline_of(self._session, timeout))
 
     def delete_layer(self, name: str, *, timeout: float | None = None) -> None:
-        self._session.delete_layer(name, timeout)
+        self._session.delete_layer(name, deadline_of(self._session, timeout))
 
     def layers(self, *, timeout: float | None = None) -> list[LayerInfo]:
         """The layers being served, sorted by name."""
-        return self._session.layers(timeout)
+        return self._session.layers(deadline_of(self._session, timeout))
 
     def server_info(self, *, timeout: float | None = None) -> ServerInfo:
-        return self._session.server_info(timeout)
+        return self._session.server_info(deadline_of(self._session, timeout))
 
     def health(self, *, timeout: float | None = None) -> bool:
         """False while the server starts or drains. It raises if the server cannot be reached."""
-        return self._session.health(timeout)
+        return self._session.health(deadline_of(self._session, timeout))
 
     def close(self) -> None:
         """Fail the calls in flight and disconnect. Results and `empty` arrays stay valid."""
@@ -137,14 +138,20 @@ class Client:
         self.close()
 
     def _call(self, operands: Operands, timeout: float | None) -> Any:
-        running = threading.Lock()
-        running.acquire()
-        call = self._session.start(operands, timeout, running.release, blocking=True)
+        events: SimpleQueue[object] = SimpleQueue()
+        steps = Call(self._session, timeout, events.put, Transport.flush).run(operands)
         try:
-            left = time_left(call.deadline)
-            if not running.acquire(timeout=-1 if left is None else left):
-                self._session.expire(call)
-        except BaseException:
-            self._session.withdraw(call)
-            raise
-        return call.result()
+            step = next(steps)
+            while True:
+                try:
+                    event = step() if callable(step) else events.get(timeout=max(step - time.monotonic(), 0))
+                except Empty:
+                    step = steps.send(None)
+                except BaseException as error:
+                    step = steps.throw(error)
+                else:
+                    step = steps.send(event)
+        except StopIteration as end:
+            return end.value
+        finally:
+            steps.close()

@@ -68,11 +68,24 @@ class PermissionDeniedError(FuselineError):
     code = grpc.StatusCode.PERMISSION_DENIED
 
 
+CODES = {code.value[0]: code for code in grpc.StatusCode}
 _BY_CODE = {kind.code: kind for kind in FuselineError.__subclasses__()}
 
 
 def closed_error() -> FuselineError:
     return FuselineError("the client is closed", grpc.StatusCode.CANCELLED)
+
+
+def silence_error(target: str) -> FuselineError:
+    return UnavailableError(f"the server at {target} has fallen silent")
+
+
+def too_large_error(rows: int, size: int, limit: int) -> FuselineError:
+    if rows > 1:  # they were cut for a server with other limits, so the call starts again
+        return FuselineError("the server's message limit has changed", grpc.StatusCode.ABORTED)
+    return ResourceExhaustedError(
+        f"one row of {size} bytes is over the server's max-message-bytes of {limit}"
+    )
 
 
 def error_for(code: grpc.StatusCode, message: str | None) -> FuselineError:

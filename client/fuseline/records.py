@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from fuseline import codec
+from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
 
 

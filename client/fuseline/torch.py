@@ -7,9 +7,9 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from fuseline._operands import Layers
 from fuseline.client import Client
 from fuseline.errors import InvalidArgumentError, LayerNotFoundError
-from fuseline.operands import Layers
 from fuseline.records import LayerInfo
 
 __all__ = ["RemoteLinear"]

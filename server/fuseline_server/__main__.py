@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from fuseline_server.allocator import keep_freed_pages
 from fuseline_server.errors import StartupError
-from fuseline_server.logs import configure_logs
 from fuseline_server.settings import Settings, parse_settings
+from fuseline_server.telemetry.logs import configure_logs
 
 logger = logging.getLogger("fuseline_server")
 
@@ -46,13 +46,13 @@ def _run(settings: Settings) -> int:
     os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_listener")
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     try:
-        from fuseline_server import app
+        from fuseline_server.engine import process
     except ModuleNotFoundError as error:
         raise StartupError(
             f"serving needs {error.name}; install the server's extras: pip install '.[server]'"
         ) from None
 
-    return app.check(settings) if settings.check else app.serve(settings)
+    return process.check(settings) if settings.check else process.serve(settings)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Why a call or a start can fail. `transports/status.py` maps these to gRPC codes."""
+"""Why a call or a start can fail. `gateway/status.py` maps these to gRPC codes."""
 
 
 class ServerError(Exception):
@@ -38,7 +38,7 @@ class Overloaded(LimitExceeded):
 
 
 class Unavailable(ServerError):
-    """The server is starting or draining, or has lost its device."""
+    """The server is starting or draining, or has lost its device or its engine."""
 
 
 class Unauthenticated(ServerError):
@@ -50,7 +50,7 @@ class PermissionDenied(ServerError):
 
 
 class DeadlineExceeded(ServerError):
-    """The call's time ran out before it was run."""
+    """The call's time ran out before it had its answer."""
 
 
 class Cancelled(ServerError):

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -22,6 +23,8 @@ _TRUTHS = {
     "off": False,
 }
 _GRPC_MESSAGE_LIMIT = (1 << 31) - 1
+# More would not fit in the memory of docker/kubernetes/deployment.yaml beside a full queue.
+_MOST_DEFAULT_GATEWAYS = 8
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Settings:
     device: str = "auto"
     host: str = "127.0.0.1"
     port: int = 50051
-    front_ends: int = 0
+    front_ends: int = 1
     busy_poll: float = 0.002
     socket_dir: Path | None = None
     metrics_host: str = "127.0.0.1"
@@ -90,6 +93,7 @@ def parse_settings(arguments: Sequence[str] | None, environment: Mapping[str, st
             except argparse.ArgumentTypeError as error:
                 parser.error(f"{variable}: {error}")
     values.setdefault("metrics_host", values.get("host", Settings.host))
+    values["front_ends"] = max(values.get("front_ends", _default_gateways()), 1)
     settings = Settings(**values)
 
     if (settings.tls_cert is None) != (settings.tls_key is None):
@@ -99,6 +103,14 @@ def parse_settings(arguments: Sequence[str] | None, environment: Mapping[str, st
     if settings.allow_remote_writes and (settings.token_file or settings.admin_token_file):
         parser.error("--allow-remote-writes is for a server without tokens; use --admin-token-file alone")
     return settings
+
+
+def _default_gateways() -> int:
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # no control group, or a quota of "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, -(-quota // period))
+    return min(max(cores // 2, 2), cores, _MOST_DEFAULT_GATEWAYS)
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
@@ -131,7 +143,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     flag("--metrics-port", "PORT", port, "the port for Prometheus; 0 takes a free one")
 
     group = parser.add_argument_group("speed")
-    flag("--front-ends", "N", _number(int, 0, 64), "share the port among so many processes, for many callers")
+    gateways = f"gateway processes (default: one for two cores, from 2 to {_MOST_DEFAULT_GATEWAYS})"
+    flag("--front-ends", "N", _number(int, 0, 64), gateways)
     flag(
         "--busy-poll",
         "SECONDS",

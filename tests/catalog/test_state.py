@@ -10,10 +10,10 @@ import safetensors.torch
 import torch
 
 from fuseline_server.catalog import StateFolder
+from fuseline_server.catalog.spec import LayerSpec, Origin
 from fuseline_server.catalog.state_format import file_name
+from fuseline_server.catalog.versions import VersionedWeight
 from fuseline_server.errors import Overloaded, StartupError
-from fuseline_server.layers import LayerSpec, Origin
-from fuseline_server.versions import VersionedWeight
 
 FORMAT_1 = Path(__file__).parent / "state_format_1"
 

@@ -3,12 +3,12 @@ import contextlib
 import pytest
 
 from fuseline import Client
-from tests.client.kit import KINDS, ROADS, put_fc, unique_name
+from tests.client.kit import KINDS, TRANSPORTS, put_fc, unique_name
 from tests.server.faults import FaultyServer
 
 
-@pytest.fixture(params=ROADS)
-def road(request):
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
     return request.param
 
 
@@ -20,8 +20,8 @@ def connect(request):
 
 
 @pytest.fixture
-def client(server, connect, road):
-    return connect(server.address, transport=road)
+def client(server, connect, transport):
+    return connect(server.address, transport=transport)
 
 
 @pytest.fixture(scope="session")

@@ -14,10 +14,10 @@ from tests.server.stubs import integers
 
 IN, OUT = 48, 80
 W, BIAS = integers(OUT, IN), integers(OUT)
-# A call that travels in its message, one that is staged whole, and one that every road cuts into chunks.
+# A call that travels in its message, one that is staged whole, and one that every transport cuts into chunks.
 SMALL, MEDIUM, LARGE = 3, 1_000, 30_001
 SIZES = (SMALL, MEDIUM, LARGE)
-ROADS = ("grpc", "shm")
+TRANSPORTS = ("grpc", "shm")
 
 _names = itertools.count()
 

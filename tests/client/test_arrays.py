@@ -32,9 +32,9 @@ LAYOUTS = {
 
 
 @pytest.fixture
-def client(server, road):
+def client(server, transport):
     """Both kinds of client convert their arguments with the same code."""
-    with Client(server.address, transport=road) as client:
+    with Client(server.address, transport=transport) as client:
         yield client
 
 

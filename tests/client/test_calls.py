@@ -1,4 +1,4 @@
-"""What the three calls compute, for both clients, on every road."""
+"""What the three calls compute, for both clients, on every transport."""
 
 import numpy as np
 import pytest
@@ -59,7 +59,7 @@ def test_top_k_ranks_nan_last(client):
     assert_same(values, np.array([3, 2, 1, np.nan], np.float32))
 
 
-def test_every_road_gives_the_bits_of_a_unary_call(server, client):
+def test_every_transport_gives_the_bits_of_a_unary_call(server, client):
     random = np.random.default_rng(0)
     name = client.put_layer(unique_name(), random.normal(size=(OUT, IN)), BIAS, "gelu(y)").name
     with Stubs(server.address) as unary:

@@ -60,13 +60,13 @@ async def misbehave(client, layer, stop):
             return
 
 
-def test_64_coroutines_get_their_own_answers_while_others_misbehave_on_their_client(server, layer, road):
+def test_64_coroutines_get_their_own_answers_while_others_misbehave_on_their_client(server, layer, transport):
     async def caller(client, number, other):
         for method, arguments, expected in work(number, layer, other):
             check(await getattr(client, method)(*arguments), expected)
 
     async def run():
-        async with AsyncClient(server.address, transport=road) as client, asyncio.TaskGroup() as group:
+        async with AsyncClient(server.address, transport=transport) as client, asyncio.TaskGroup() as group:
             other, stop = (await client.put_layer(unique_name(), OTHER)).name, asyncio.Event()
             for _ in range(4):
                 group.create_task(misbehave(client, layer, stop))
@@ -76,17 +76,17 @@ def test_64_coroutines_get_their_own_answers_while_others_misbehave_on_their_cli
     asyncio.run(run())
 
 
-def test_64_threads_share_a_client_while_another_client_misbehaves(server, layer, road):
+def test_64_threads_share_a_client_while_another_client_misbehaves(server, layer, transport):
     def caller(number):
         for method, arguments, expected in work(number, layer, other):
             check(getattr(client, method)(*arguments), expected)
 
     async def neighbour():
-        async with AsyncClient(server.address, transport=road) as client:
+        async with AsyncClient(server.address, transport=transport) as client:
             await asyncio.gather(*(misbehave(client, layer, stop) for _ in range(4)))
 
     stop = threading.Event()
-    with Client(server.address, transport=road) as client, ThreadPoolExecutor(CALLERS + 1) as pool:
+    with Client(server.address, transport=transport) as client, ThreadPoolExecutor(CALLERS + 1) as pool:
         other = client.put_layer(unique_name(), OTHER).name
         trouble = pool.submit(asyncio.run, neighbour())
         try:

@@ -27,38 +27,38 @@ def errors_of(process):
 
 
 @pytest.mark.parametrize("mode", ["idle", "busy"])
-def test_after_a_fork_parent_and_child_each_have_their_own_connection(server, layer, road, mode):
-    errors_of(python("-m", "tests.client.forker", server.address, layer, road, mode))
+def test_after_a_fork_parent_and_child_each_have_their_own_connection(server, layer, transport, mode):
+    errors_of(python("-m", "tests.client.forker", server.address, layer, transport, mode))
 
 
-def test_a_program_that_never_closes_its_client_ends_quietly_and_without_torch(server, layer, road):
+def test_a_program_that_never_closes_its_client_ends_quietly_and_without_torch(server, layer, transport):
     program = f"""
 import sys, numpy, fuseline
-client = fuseline.Client({server.address!r}, transport={road!r})
+client = fuseline.Client({server.address!r}, transport={transport!r})
 kept = client.dense({layer!r}, client.empty(({LARGE}, {IN}))), client.matvec({layer!r}, [1] * {IN})
 assert "torch" not in sys.modules
 """
     assert errors_of(python("-c", program)) == ""
 
 
-def test_a_client_killed_in_mid_call_leaks_nothing(gated, road):
+def test_a_client_killed_in_mid_call_leaks_nothing(gated, transport):
     def regions():
         maps = psutil.Process(gated.pid).memory_maps(grouped=False)
         return [each for each in maps if "memfd:fuseline" in each.path]
 
     program = f"""
 import fuseline
-client = fuseline.Client({gated.address!r}, transport={road!r})
+client = fuseline.Client({gated.address!r}, transport={transport!r})
 client.dense("gated", client.empty(({LARGE}, {IN})))
 """
     with gated.switch("gate"), python("-c", program) as process:
         gated.wait_until_held()
-        assert bool(regions()) == (road == "shm")
+        assert bool(regions()) == (transport == "shm")
         process.kill()
     for name in ("fuseline_shared_memory_bytes", "fuseline_queue_depth", "fuseline_queue_bytes"):
         wait_until(lambda name=name: gated.metric(name) == 0, what=f"{name} to be 0")
     assert not regions()
-    with Client(gated.address, transport=road) as client:
+    with Client(gated.address, transport=transport) as client:
         assert_same(client.dense("gated", x := integers(LARGE, IN)), fc(x))
 
 

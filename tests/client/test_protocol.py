@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuseline import framing
+from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
 from tests.client.kit import IN, OUT, assert_same, fc
 from tests.client.peers import GrpcPeer, SocketPeer, dense
@@ -46,7 +46,7 @@ def test_each_call_of_a_message_has_its_own_status_timeout_and_cancellation(gate
         peer.send(payload=X.tobytes(), calls=[dense(9, layer="gated")])
         gated.wait_until_held()
         peer.send(payload=x.tobytes(), calls=calls, cancel=[4, 1234])
-        gated.wait_for_queue(6)
+        gated.wait_for_queue(5)
     answers = peer.answers(7)
     codes = [answers[call.id][0] for call in calls]
     assert codes == ["OK", "NOT_FOUND", "DEADLINE_EXCEEDED", "CANCELLED", "OK", "OK"]
@@ -62,10 +62,6 @@ MALFORMED = {
     "got 8": dense(1, payload_bytes=8),
     "too large for any array": dense(1, rows=1 << 63, columns=0, payload_bytes=0),
     "one row for METHOD_MAT_VEC": dense(1, 2, method=pb.METHOD_MAT_VEC, columns=IN // 2),
-    "got 2 DenseLayer calls with 1": dense(1, bundled=2),
-    "1 to 64 rows in all": dense(
-        1, 96, bundled=2, columns=1, dtype=pb.DATA_TYPE_FLOAT16, payload_bytes=4 * IN
-    ),
     "got both": dense(1, input=INPUT, payload_bytes=4),
 }
 
@@ -110,7 +106,7 @@ def test_a_payload_may_come_in_pieces_with_other_messages_between(gated):
 
     inputs = [integers(100, IN, seed=seed) for seed in range(4)]
     with GrpcPeer(gated) as peer:
-        # More wait at once than there are pinned buffers, and the second round finds those made.
+        # The second round finds the buffers made.
         for _ in range(2):
             with gated.switch("gate"):
                 for number, x in enumerate(inputs):
@@ -219,15 +215,15 @@ def test_a_packet_that_does_not_parse_ends_only_its_own_connection(gated, local)
 )
 def test_framing_is_ordinary_protobuf(pieces):
     whole = pb.StreamRequest(payload=b"".join(pieces), cancel=[1])
-    assert (
-        framing.pack(pb.StreamRequest(cancel=[1]), list(map(memoryview, pieces))) == whole.SerializeToString()
-    )
+    assert framing.pack(pb.StreamRequest(cancel=[1]), pieces, "payload") == whole.SerializeToString()
     # Another encoder may put the payload last.
     reordered = b"".join(
         pb.StreamRequest(**f).SerializeToString() for f in ({"cancel": [1]}, {"payload": whole.payload})
     )
     for data in (whole.SerializeToString(), reordered):
-        assert framing.unpack(data, message := pb.StreamRequest()) == whole.payload
+        assert framing.unpack(data, message := pb.StreamRequest(), "payload") == whole.payload
         assert message.cancel == [1]
     with pytest.raises(DecodeError):
-        framing.unpack(whole.SerializeToString()[:-4] if whole.payload else b"\x0a", pb.StreamRequest())
+        framing.unpack(
+            whole.SerializeToString()[:-4] if whole.payload else b"\x0a", pb.StreamRequest(), "payload"
+        )

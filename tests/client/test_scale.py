@@ -11,8 +11,8 @@ PAST_2_GIB = (1 << 31) + (1 << 24)
 
 
 @pytest.fixture
-def client(gated, road):
-    with Client(gated.address, timeout=240, transport=road) as client:
+def client(gated, transport):
+    with Client(gated.address, timeout=240, transport=transport) as client:
         scaling.put_layer(client)
         yield client
 

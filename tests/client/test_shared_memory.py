@@ -1,4 +1,4 @@
-"""`Client.empty`, the choice of road, and servers with little room."""
+"""`Client.empty`, the choice of transport, and servers with little room."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def cramped():
         yield server
 
 
-def test_buffers_and_their_slices_work_on_every_road(client, layer):
+def test_buffers_and_their_slices_work_on_every_transport(client, layer):
     for rows in SIZES:
         x, source, out = integers(rows, IN), client.empty((rows, IN)), client.empty((rows, OUT), "float16")
         source[...] = x
@@ -94,9 +94,9 @@ def test_a_server_may_offer_no_shared_memory(start_server):
             strict.dense("fc", W)
 
 
-def test_a_call_may_be_larger_than_every_limit(cramped, connect, road):
+def test_a_call_may_be_larger_than_every_limit(cramped, connect, transport):
     x = integers(LARGE, IN)
-    assert_same(connect(cramped.address, transport=road).dense("fc", x), fc(x))
+    assert_same(connect(cramped.address, transport=transport).dense("fc", x), fc(x))
 
 
 def test_a_row_beyond_the_message_limit_names_it(cramped, connect):

@@ -66,7 +66,7 @@ def test_waiting_calls_share_a_message(mirror):
 def test_chunks_fit_the_limit_and_use_several_connections(mirror, client):
     assert_same(client.dense("any", x := integers(LARGE, IN)), x)
     chunks = [(peer, call) for peer, request in mirror.seen for call in request.calls if call.rows]
-    assert len({peer for peer, _ in chunks}) == 4
+    assert len({peer for peer, _ in chunks}) == 8
     assert max(request.ByteSize() for _, request in mirror.seen) <= LIMITS["max_message_bytes"]
     assert {(call.chunk.total_rows, *call.versions) for _, call in chunks} == {(LARGE, "1")}
     assert sum(call.chunk.last for _, call in chunks) == 1

@@ -20,8 +20,8 @@ from tests.server.stubs import integers
 
 
 @pytest.mark.parametrize("rows", SIZES)
-def test_a_call_times_out_alone_and_its_late_answer_reaches_no_other(gated, connect, road, rows):
-    client = connect(gated.address, transport=road)
+def test_a_call_times_out_alone_and_its_late_answer_reaches_no_other(gated, connect, transport, rows):
+    client = connect(gated.address, transport=transport)
     late, before, after = (integers(rows, IN, seed=seed) for seed in range(3))
     client.dense("gated", late)
     with ThreadPoolExecutor() as pool, gated.switch("gate"):
@@ -35,8 +35,8 @@ def test_a_call_times_out_alone_and_its_late_answer_reaches_no_other(gated, conn
     gated.wait_for_queue(0)
 
 
-def test_a_late_answer_is_not_written_to_an_ordinary_out(gated, connect, road):
-    client, x = connect(gated.address, transport=road), integers(LARGE, IN)
+def test_a_late_answer_is_not_written_to_an_ordinary_out(gated, connect, transport):
+    client, x = connect(gated.address, transport=transport), integers(LARGE, IN)
     out = np.zeros_like(client.dense("gated", x))
     with gated.switch("gate"), fails("DEADLINE_EXCEEDED"):
         client.dense("gated", x, out=out, timeout=0.2)
@@ -45,8 +45,8 @@ def test_a_late_answer_is_not_written_to_an_ordinary_out(gated, connect, road):
     assert not out.any()
 
 
-def test_the_clients_timeout_is_the_default_for_its_calls(gated, connect, road):
-    client, x = connect(gated.address, timeout=0, transport=road), integers(IN)
+def test_the_clients_timeout_is_the_default_for_its_calls(gated, connect, transport):
+    client, x = connect(gated.address, timeout=0, transport=transport), integers(IN)
     with fails("DEADLINE_EXCEEDED"):
         client.dense("fc", x)
     with fails("DEADLINE_EXCEEDED"):
@@ -55,8 +55,8 @@ def test_the_clients_timeout_is_the_default_for_its_calls(gated, connect, road):
 
 
 @pytest.mark.parametrize("timeout", [0, -1])
-def test_a_call_with_no_time_left_is_not_sent(gated, connect, road, timeout):
-    client, name = connect(gated.address, transport=road), unique_name()
+def test_a_call_with_no_time_left_is_not_sent(gated, connect, transport, timeout):
+    client, name = connect(gated.address, transport=transport), unique_name()
     client.put_layer(name, integers(4, 4))
     for call in (partial(client.delete_layer, name), partial(client.dense, name, integers(4))):
         with fails("DEADLINE_EXCEEDED", "nothing was sent"):
@@ -65,12 +65,12 @@ def test_a_call_with_no_time_left_is_not_sent(gated, connect, road, timeout):
 
 
 @pytest.mark.parametrize("rows", [SMALL, LARGE])
-def test_a_cancelled_coroutine_withdraws_its_call_alone(gated, road, rows):
+def test_a_cancelled_coroutine_withdraws_its_call_alone(gated, transport, rows):
     def cancelled():
         return gated.metric("fuseline_requests_total", layer="fc", code="CANCELLED")
 
     async def run():
-        async with AsyncClient(gated.address, transport=road) as client:
+        async with AsyncClient(gated.address, transport=transport) as client:
             await client.dense("fc", x)
             with gated.switch("gate"):
                 holder = asyncio.create_task(client.dense("gated", x[0]))
@@ -110,13 +110,13 @@ def test_a_cancelled_or_timed_out_upload_leaves_no_layer(gated):
     asyncio.run(run())
 
 
-def test_ctrl_c_interrupts_a_call_and_the_client_lives(gated, road):
+def test_ctrl_c_interrupts_a_call_and_the_client_lives(gated, transport):
     def interrupt():
         gated.wait_until_held()
         os.kill(os.getpid(), signal.SIGUSR1)
 
     x, previous = integers(IN), signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    with Client(gated.address, transport=road) as client, ThreadPoolExecutor() as pool:
+    with Client(gated.address, transport=transport) as client, ThreadPoolExecutor() as pool:
         with gated.switch("gate"):
             pool.submit(interrupt)
             with pytest.raises(KeyboardInterrupt):
@@ -126,8 +126,8 @@ def test_ctrl_c_interrupts_a_call_and_the_client_lives(gated, road):
 
 
 @pytest.mark.parametrize("rows", [SMALL, LARGE])
-def test_closing_fails_the_calls_in_flight_and_all_later_ones(gated, connect, road, rows):
-    client, x = connect(gated.address, transport=road), integers(rows, IN)
+def test_closing_fails_the_calls_in_flight_and_all_later_ones(gated, connect, transport, rows):
+    client, x = connect(gated.address, transport=transport), integers(rows, IN)
     with ThreadPoolExecutor() as pool, gated.switch("gate"):
         call = pool.submit(client.dense, "gated", x)
         gated.wait_until_held()
@@ -139,25 +139,25 @@ def test_closing_fails_the_calls_in_flight_and_all_later_ones(gated, connect, ro
             later()
 
 
-def test_an_async_client_is_tied_to_no_loop(server, layer, road):
+def test_an_async_client_is_tied_to_no_loop(server, layer, transport):
     async def call(seed):
         inputs = [integers(IN, seed=seed + each) for each in range(300)]
         answers = await asyncio.gather(*(client.dense(layer, x) for x in inputs))
         assert_same(np.stack(answers), fc(inputs))
 
-    client = AsyncClient(server.address, transport=road)
+    client = AsyncClient(server.address, transport=transport)
     for seed in (0, 300):
         asyncio.run(call(seed))
     asyncio.run(client.close())
 
 
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
-def test_a_client_leaves_no_thread_or_connection(gated, road, closed):
+def test_a_client_leaves_no_thread_or_connection(gated, transport, closed):
     def connections():
         return [each for each in psutil.Process().net_connections() if each.raddr[1:] == (gated.port,)]
 
     threads = set(threading.enumerate())
-    client = Client(gated.address, transport=road)
+    client = Client(gated.address, transport=transport)
     for rows in SIZES:
         client.dense("fc", integers(rows, IN))
     assert connections()

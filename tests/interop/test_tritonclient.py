@@ -256,7 +256,7 @@ def test_calls_are_counted_like_any_others(server, client, nvidia):
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_the_packages_import_together_in_either_order(step):
-    modules = ["fuseline", "fuseline_server.app", "tritonclient.grpc"][::step]
+    modules = ["fuseline", "fuseline_server.gateway.process", "tritonclient.grpc"][::step]
     subprocess.run(
         [sys.executable, "-c", f"import {', '.join(modules)}"], env=server_environment(), check=True
     )

@@ -1,11 +1,14 @@
 """Runs the real server with faults that a layer's name switches on. FAULTS is a folder for signals.
 
+They are injected where every batch passes: in what `Model.bind` returns, and in the `Device`.
+
 | name begins with | what happens to its batches |
 |---|---|
 | `gated` | wait while the file `gate` exists, having made the file `waiting` |
 | `tight` | run out of memory above 2 rows |
 | `huge` | always run out of memory |
 | `broken` | raise an error that the device survives |
+| `picky` | raise that error if a row holds a NaN |
 | `sticky` | wait at the gate, then lose the device: on a GPU, to a real failed assertion |
 | `fatal` | wait at the gate, then kill the runner's thread |
 
@@ -13,8 +16,8 @@ Preparing any layer waits while the file `slow-load` exists, and runs out of mem
 While `small-gpu` exists, preparing a layer leaves torch 128 MiB of the GPU, for good: its allocator then
 really runs out, and other processes do not. `modest-gpu` leaves 1 GiB.
 The device is lost as soon as the file `lost` exists.
-If `impatient` exists at the start, a batch counts as stuck after 3 s. Whatever --host says, gRPC listens on
-loopback alone.
+If `impatient` exists at the start, a batch counts as stuck, and a gateway as hung, after 3 s. Whatever --host
+says, gRPC listens on loopback alone.
 """
 
 import os
@@ -25,13 +28,12 @@ from pathlib import Path
 import torch
 
 from fuseline_server.__main__ import main
-from fuseline_server.engine import engine
+from fuseline_server.access import Access
+from fuseline_server.engine import process, runner, supervisor
+from fuseline_server.engine.cpu import CpuDevice
 from fuseline_server.engine.cuda import CudaDevice
-from fuseline_server.engine.device import CpuDevice
-from fuseline_server.engine.express import Express
 from fuseline_server.engine.loader import Loader
-from fuseline_server.engine.plans import Plan
-from fuseline_server.transports.server import Server
+from fuseline_server.models.layer import Layer
 
 FOLDER = Path(os.environ["FAULTS"])
 
@@ -43,26 +45,25 @@ def wait_at(gate):
         time.sleep(0.005)
 
 
-def run(plan, source, target, rows, workspace=None, real=Plan.run):
-    kind = plan.name.partition(".")[0]
-    if kind in ("gated", "sticky", "fatal"):
-        wait_at("gate")
-    if kind == "huge" or (kind == "tight" and rows > 2):
-        raise torch.OutOfMemoryError("CUDA out of memory")
-    if kind == "sticky" and plan.layers[0].module.device.type == "cuda":
-        torch._assert_async(torch.zeros(1, device="cuda"))
-    elif kind == "sticky":
-        (FOLDER / "lost").touch()
-    if kind == "broken" or (FOLDER / "lost").exists():
-        raise RuntimeError(f"CUDA error in {__file__}")
-    if kind == "fatal":
-        raise SystemExit
-    return real(plan, source, target, rows, workspace)
+def bind(layer, operation, x, *rest, real=Layer.bind):
+    kind, launch = layer.info.name.partition(".")[0], real(layer, operation, x, *rest)
 
+    def faulty():
+        if kind in ("gated", "sticky", "fatal"):
+            wait_at("gate")
+        if kind == "huge" or (kind == "tight" and len(x) > 2):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        if kind == "sticky" and x.is_cuda:
+            torch._assert_async(torch.zeros(1, device="cuda"))
+        elif kind == "sticky":
+            (FOLDER / "lost").touch()
+        if kind == "broken" or (kind == "picky" and x.isnan().any()) or (FOLDER / "lost").exists():
+            raise RuntimeError(f"CUDA error in {__file__}")
+        if kind == "fatal":
+            raise SystemExit
+        launch()
 
-def takes(express, job, real=Express.takes):
-    """At the gate a call must hold up the runner, and everything else, but not the event loop."""
-    return not (FOLDER / "gate").exists() and real(express, job)
+    return faulty
 
 
 def prepare(loader, spec, may_borrow, real=Loader._prepare):
@@ -85,15 +86,15 @@ def losable(real):
     return synchronize
 
 
-def listen(server, settings, real=Server._listen):
-    return real(server, replace(settings, host="127.0.0.1"))
+def serve(settings, real=process.serve):
+    process.Access = lambda _: Access(settings)
+    return real(replace(settings, host="127.0.0.1"))
 
 
 if (FOLDER / "impatient").exists():
-    engine._STUCK_SECONDS = 3
-Server._listen = listen
-Express.takes = takes
-Plan.run = run
+    runner.STUCK_SECONDS = supervisor.HUNG_SECONDS = 3
+process.serve = serve
+Layer.bind = bind
 Loader._prepare = prepare
 for device in (CpuDevice, CudaDevice):
     device.synchronize = losable(device.synchronize)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fuseline import codec
+from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline.v1 import fuseline_pb2_grpc
 

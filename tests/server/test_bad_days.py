@@ -6,7 +6,7 @@ import queue
 import numpy as np
 import pytest
 
-from fuseline import codec
+from fuseline import _codec as codec
 from tests.harness import open_paths, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.stubs import header, integers, refused, unique_name, upload_messages

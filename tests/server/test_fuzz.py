@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fuseline import codec
+from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
 from tests.server.stubs import Stubs, integers, unique_name
 

@@ -9,8 +9,8 @@ import pytest
 from fuseline_server.catalog import StateFolder
 from tests.harness import run_server, wait_until
 from tests.server.faults import FaultyServer
-from tests.server.roads import ROADS, Road
 from tests.server.stubs import Stubs, integers, refused, upload_messages
+from tests.server.transports import TRANSPORTS, Caller
 
 pytestmark = pytest.mark.gpu
 
@@ -80,9 +80,9 @@ def test_copies_that_overlap_the_kernels_carry_the_right_rows(server, stubs, row
     weight = integers(outputs, inputs)
     name, xs = stubs.new_layer(weight), [integers(rows, inputs, seed=seed) for seed in range(2)]
     expected = [x @ weight.T for x in xs]
-    for kind in ROADS:
-        with Road(server, kind) as road:
-            calls = [road.start(name, x) for x in xs * 2]
+    for kind in TRANSPORTS:
+        with Caller(server, kind) as transport:
+            calls = [transport.start(name, x) for x in xs * 2]
             for call, y in zip(calls, expected * 2, strict=True):
                 assert np.array_equal(call.result(), y), kind
     stubs.delete(name)

@@ -5,10 +5,11 @@ import psutil
 import pytest
 import torch
 
-from fuseline import codec, weight_messages
+from fuseline import _codec as codec
+from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
-from fuseline_server.layers import LayerSpec
-from fuseline_server.versions import VersionedWeight
+from fuseline_server.catalog.spec import LayerSpec
+from fuseline_server.catalog.versions import VersionedWeight
 from tests.harness import wait_until
 from tests.server.stubs import Stubs, Weight, header, integers, refused, unique_name, upload_messages
 
@@ -53,10 +54,9 @@ def test_a_small_weight_may_come_whole_in_the_header(stubs, as_values):
 def test_weight_bytes_are_framed_as_protobuf_does(size):
     payload = np.random.default_rng(size).bytes(size)
     message = pb.PutLayerRequest(weight_data=payload).SerializeToString()
-    assert weight_messages.pack(memoryview(payload)) == message
-    assert weight_messages.unpack(message) == payload
-    assert weight_messages.unpack(message[:-1]) is None
-    assert weight_messages.unpack(message + b"\x18\x01") is None
+    assert framing.pack(pb.PutLayerRequest(), [payload], "weight_data") == (message if size else b"")
+    for data in (message, message + b"\x18\x01"):
+        assert framing.unpack(data, pb.PutLayerRequest(), "weight_data") == payload
 
 
 def test_a_weight_too_large_for_the_memory_spool_arrives_whole(stubs):

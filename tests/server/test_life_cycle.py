@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from fuseline import Client, codec
+from fuseline import Client
+from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
 from tests.harness import run_server, wait_until
 from tests.server.faults import FaultyServer

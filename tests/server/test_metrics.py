@@ -1,6 +1,3 @@
-import pytest
-
-from fuseline_server.metrics import Metrics
 from tests.server.stubs import integers, refused
 
 W = integers(5, 8)
@@ -42,20 +39,3 @@ def test_made_up_and_deleted_names_are_no_labels(server, stubs):
             stubs.dense(absent, integers(8))
     assert server.metric("fuseline_requests_total", layer="(none)", code="NOT_FOUND") == before + 2
     assert not {sample.labels.get("layer") for sample in server.samples()} & {name, "made-up"}
-
-
-@pytest.mark.parametrize(
-    ("chunks", "code"),
-    [
-        ([(False, "OK"), (False, "OK"), (True, "OK")], "OK"),
-        ([(False, "OK"), (True, "OK"), (False, "OK")], "OK"),
-        ([(False, "OK"), (False, "ABORTED"), (False, "CANCELLED"), (True, "OK")], "ABORTED"),
-    ],
-)
-def test_a_chunked_call_counts_once(chunks, code):
-    metrics = Metrics()
-    metrics.add_layer("fc", "v", 0)
-    for last, outcome in chunks:
-        metrics.record_chunk(7, last, "DenseLayer", "fc", outcome, 0.001)
-    (family,) = [family for family in metrics.registry.collect() if family.name == "fuseline_requests"]
-    assert [(sample.labels["code"], sample.value) for sample in family.samples] == [(code, 1)]

@@ -7,10 +7,10 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from fuseline import Client, FuselineError
 from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_server.access import Access
 from fuseline_server.errors import PermissionDenied, StartupError
 from fuseline_server.settings import Settings
-from fuseline_server.transports.access import Access
-from fuseline_server.transports.tls import server_credentials
+from fuseline_server.tls import read_certificates
 from tests.harness import Server
 from tests.server.faults import FaultyServer
 from tests.server.stubs import Stubs, integers, refused
@@ -76,7 +76,7 @@ def test_without_the_token_only_health_answers(guarded, keys, token):
 
 
 @pytest.mark.parametrize("transport", ["grpc", "shm"])
-def test_the_token_guards_every_road(guarded, keys, transport):
+def test_the_token_guards_every_transport(guarded, keys, transport):
     options = {"tls": tls(keys, "client"), "transport": transport}
     for token in (READER, OLD_READER, ADMIN):
         with Client(guarded.address, token=token, **options) as client:
@@ -166,6 +166,6 @@ def test_a_bad_token_file_stops_the_start(tmp_path, content, cause):
 )
 def test_bad_tls_files_are_named(keys, cert, key, authorities, cause):
     with pytest.raises(StartupError, match=cause):
-        server_credentials(
+        read_certificates(
             Settings(tls_cert=keys / cert, tls_key=keys / key, tls_client_ca=keys / authorities)
         )

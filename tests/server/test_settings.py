@@ -9,7 +9,7 @@ from tests.harness import ROOT
 
 
 def test_without_flags_the_defaults_hold():
-    assert parse_settings([], {"FUSELINE_TOKEN_FILE": ""}) == Settings()
+    assert parse_settings(["--front-ends", "0"], {"FUSELINE_TOKEN_FILE": ""}) == Settings(front_ends=1)
 
 
 def test_variables_stand_in_for_flags():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fuseline_server.engine.device import CpuDevice
+from fuseline_server.engine.cpu import CpuDevice
 from fuseline_server.engine.spool import Spool
 from tests.server.stubs import integers
 
@@ -20,7 +20,7 @@ DATA = WEIGHT.data.cast("B")
 
 class Lender(CpuDevice):
     def borrow(self, size):
-        loan = self.allocate(size)
+        loan = torch.empty(size, dtype=torch.uint8)
         self.loan = weakref.ref(loan)
         return loan
 

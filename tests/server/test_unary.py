@@ -3,7 +3,7 @@ import pytest
 import torch
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from fuseline import codec
+from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
 from tests.server.stubs import Stubs, dense_request, integers, refused, unique_name
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from fuseline._codec import Array
 from fuseline.checkpoints.errors import CheckpointError
 from fuseline.checkpoints.tensor import SERVED_DTYPES, WINDOW_BYTES, StoredTensor
-from fuseline.codec import Array
 
 # When rows lie across the file's order, any block of them touches the whole file. They are gathered
 # in panels of this fraction, so that the time stays linear in the matrix's size.

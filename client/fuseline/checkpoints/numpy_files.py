@@ -14,9 +14,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from fuseline._codec import BFLOAT16, Array
 from fuseline.checkpoints.errors import CheckpointError
 from fuseline.checkpoints.tensor import WINDOW_BYTES, File, Region, StoredTensor
-from fuseline.codec import BFLOAT16, Array
 
 # A zip member's local header: 26 fixed bytes, then the lengths of the name and extras before its data.
 _LOCAL_HEADER = struct.Struct("<26xHH")

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
+from fuseline._codec import Array
 from fuseline.checkpoints.tensor import File, Region, StoredTensor
-from fuseline.codec import Array
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 

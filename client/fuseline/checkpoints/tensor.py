@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fuseline._codec import BFLOAT16, Array
 from fuseline.checkpoints.errors import CheckpointError, reading
-from fuseline.codec import BFLOAT16, Array
 
 Region = tuple[slice, ...]
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fuseline._codec import BFLOAT16, Array
 from fuseline.checkpoints.errors import CheckpointError
 from fuseline.checkpoints.tensor import WINDOW_BYTES, File, Region, StoredTensor
-from fuseline.codec import BFLOAT16, Array
 
 # Where training scripts put the weights, beside the optimiser's state and the epoch.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")

@@ -7,10 +7,10 @@ from functools import partial
 
 from tqdm import tqdm
 
+from fuseline._tables import byte_size
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit
 from fuseline.cli.load import Load, Report, run_load
-from fuseline.tables import byte_size
 
 _SETTINGS = ("method", "rows", "callers", "processes", "duration", "warmup", "dtype", "k", "in_place")
 

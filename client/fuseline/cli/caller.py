@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fuseline.codec import Array
+from fuseline._codec import Array
 from fuseline.errors import FuselineError
 
 if TYPE_CHECKING:

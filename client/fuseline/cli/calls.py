@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from fuseline import Client
+from fuseline._codec import Array
+from fuseline._tables import table
 from fuseline.checkpoints import open_checkpoint
 from fuseline.checkpoints.checkpoint import is_weight_file
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit, UsageError
-from fuseline.codec import Array
-from fuseline.tables import table
 
 
 def matvec(options: Namespace) -> Exit:

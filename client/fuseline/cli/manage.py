@@ -12,12 +12,12 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from fuseline import Client, LayerExistsError, LayerInfo
+from fuseline._tables import byte_size, table
 from fuseline.checkpoints import StoredLayer, discover_layers, open_checkpoint, pick_layer
 from fuseline.checkpoints.checkpoint import is_weight_file
 from fuseline.checkpoints.errors import some
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit, UsageError
-from fuseline.tables import byte_size, table
 
 
 def layers(options: Namespace) -> Exit:

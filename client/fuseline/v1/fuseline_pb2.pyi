@@ -360,20 +360,22 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., versions: _Optional[_Iterable[str]] = ..., columns: _Optional[int] = ..., payload_bytes: _Optional[int] = ..., inner_row_bytes: _Optional[int] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes", "max_queue_calls", "max_bundle_rows", "max_pieced_bytes")
+    __slots__ = ("server_id", "max_message_bytes", "max_queue_bytes", "max_queue_calls", "max_bundle_rows", "max_pieced_bytes", "crowded")
     SERVER_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_CALLS_FIELD_NUMBER: _ClassVar[int]
     MAX_BUNDLE_ROWS_FIELD_NUMBER: _ClassVar[int]
     MAX_PIECED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CROWDED_FIELD_NUMBER: _ClassVar[int]
     server_id: str
     max_message_bytes: int
     max_queue_bytes: int
     max_queue_calls: int
     max_bundle_rows: int
     max_pieced_bytes: int
-    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ..., max_bundle_rows: _Optional[int] = ..., max_pieced_bytes: _Optional[int] = ...) -> None: ...
+    crowded: bool
+    def __init__(self, server_id: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., max_queue_bytes: _Optional[int] = ..., max_queue_calls: _Optional[int] = ..., max_bundle_rows: _Optional[int] = ..., max_pieced_bytes: _Optional[int] = ..., crowded: _Optional[bool] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
     __slots__ = ("payload", "replies", "greeting", "retire")

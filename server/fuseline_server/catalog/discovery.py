@@ -8,8 +8,9 @@ from fuseline.checkpoints import discover_layers, open_checkpoint, pick_layer
 from fuseline.checkpoints.errors import one_line
 from fuseline_server.catalog.config import read_config
 from fuseline_server.catalog.file_layer import FileLayer, refusing
+from fuseline_server.catalog.spec import LayerSpec, Origin
 from fuseline_server.errors import StartupError
-from fuseline_server.layers import LayerSpec, Origin, check_name
+from fuseline_server.names import check_name
 
 
 def discover(files: Sequence[Path], only: Sequence[str], config: Path | None) -> list[LayerSpec]:

@@ -12,8 +12,9 @@ from fuseline.checkpoints import Matrix, StoredLayer
 from fuseline.checkpoints.errors import one_line
 from fuseline_kernels import Epilogue
 from fuseline_kernels.weights import bias_vector, feature_vector
+from fuseline_server.catalog.spec import LayerSpec, Origin
 from fuseline_server.errors import InvalidRequest, StartupError
-from fuseline_server.layers import LayerSpec, Origin, check_name
+from fuseline_server.names import check_name
 
 
 @dataclass(frozen=True, kw_only=True)

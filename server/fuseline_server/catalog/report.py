@@ -5,11 +5,11 @@ from itertools import groupby
 
 import torch
 
+from fuseline._tables import byte_size, table
 from fuseline.checkpoints.errors import one_line
-from fuseline.tables import byte_size, table
 from fuseline_kernels.weights import Weights
 from fuseline_server.catalog.file_layer import FileLayer, refusing
-from fuseline_server.layers import LayerSpec, Origin
+from fuseline_server.catalog.spec import LayerSpec, Origin
 
 _NO_ACTIVATION = "taken straight from a checkpoint has no activation"
 

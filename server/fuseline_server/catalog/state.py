@@ -14,9 +14,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fuseline.checkpoints.errors import one_line
+from fuseline_server.catalog.spec import LayerSpec
 from fuseline_server.catalog.state_format import SUFFIX, file_name, read_layer, write_layer
 from fuseline_server.errors import InternalError, Overloaded, StartupError
-from fuseline_server.layers import LayerSpec
 
 logger = logging.getLogger(__name__)
 

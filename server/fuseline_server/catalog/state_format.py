@@ -14,7 +14,7 @@ from fuseline.checkpoints import CheckpointError, open_checkpoint, pick_layer
 from fuseline.checkpoints.errors import reading
 from fuseline_kernels.weights import Weights
 from fuseline_server.catalog.file_layer import FileLayer, refusing
-from fuseline_server.layers import LayerSpec, Origin
+from fuseline_server.catalog.spec import LayerSpec, Origin
 
 FORMAT = 1
 SUFFIX = ".safetensors"

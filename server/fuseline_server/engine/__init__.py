@@ -1,1 +1,1 @@
-"""Resident layers, admission, batching and the one runner that drives the device."""
+"""The process that owns the device. It works per batch, and never per call."""

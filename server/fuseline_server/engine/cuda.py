@@ -1,67 +1,98 @@
-"""The GPU as a `Device`: uploads, kernels and downloads on three streams, so that they overlap."""
+"""The GPU as a `Device`, through the few driver calls that move a batch.
 
+A torch call costs several times what queueing a copy does, and gives up the GIL. Driver calls that only
+queue work are bound so that they keep it; those that wait let it go.
+"""
+
+import ctypes
 import mmap
 import threading
 import weakref
 from collections.abc import Callable
-from ctypes import byref, c_float, c_void_p
-from typing import Any, Self
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
 
 import torch
 
+from fuseline._codec import Array
 from fuseline_kernels import kernel_path
-from fuseline_server.engine.device import Event, Stream
-from fuseline_server.engine.driver import NOT_READY, Driver, DriverError
-from fuseline_server.engine.requests import Array
+from fuseline_server.engine.device import ENDED, Stream
+
+_LIBRARY = "libcuda.so.1"
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
 
 
-class CudaEvent:
-    """Borrows a driver event for as long as it lives."""
+class _Driver:
+    """Each function raises on failure."""
 
-    __slots__ = ("_driver", "_spare", "handle")
+    def __init__(self, device_index: int) -> None:
+        quick, slow = ctypes.PyDLL(_LIBRARY), ctypes.CDLL(_LIBRARY)
+        self._error_name = quick.cuGetErrorName
+        self.upload = self._bind(quick.cuMemcpyHtoDAsync_v2, c_void_p, c_void_p, c_size_t, c_void_p)
+        self.download = self._bind(quick.cuMemcpyDtoHAsync_v2, c_void_p, c_void_p, c_size_t, c_void_p)
+        self.create_event = self._bind(quick.cuEventCreate, POINTER(c_void_p), c_uint)
+        self.record_event = self._bind(quick.cuEventRecord, c_void_p, c_void_p)
+        self.query_event = self._bind(quick.cuEventQuery, c_void_p)
+        self.elapsed_ms = self._bind(quick.cuEventElapsedTime, POINTER(c_float), c_void_p, c_void_p)
+        self.wait_for_stream = self._bind(slow.cuStreamSynchronize, c_void_p)
+        self.register = self._bind(slow.cuMemHostRegister_v2, c_void_p, c_size_t, c_uint)
+        self.unregister = self._bind(slow.cuMemHostUnregister, c_void_p)
+        self._set_context = self._bind(quick.cuCtxSetCurrent, c_void_p)
 
-    def __init__(self, driver: Driver, handle: c_void_p, spare: list[c_void_p]) -> None:
-        self._driver = driver
-        self._spare = spare
-        self.handle = handle
+        # The primary context is the one that torch and the kernels use.
+        device, self._context = c_int(), c_void_p()
+        self._bind(slow.cuInit, c_uint)(0)
+        self._bind(slow.cuDeviceGet, POINTER(c_int), c_int)(byref(device), device_index)
+        self._bind(slow.cuDevicePrimaryCtxRetain, POINTER(c_void_p), c_int)(byref(self._context), device)
 
-    def __del__(self) -> None:
-        self._spare.append(self.handle)
+    def enter(self) -> None:
+        """Make the device's context current on this thread."""
+        self._set_context(self._context)
 
-    def reached(self) -> bool:
-        return self._driver.query_event(self.handle) != NOT_READY
+    def _bind(self, function: Any, *parameters: Any) -> Callable[..., int]:
+        function.argtypes = parameters
 
-    def wait(self) -> None:
-        self._driver.wait_for_event(self.handle)
+        def call(*arguments: object) -> int:
+            code: int = function(*arguments)
+            if code and code != _NOT_READY:
+                self._error_name(code, byref(name := c_char_p()))
+                cause = name.value.decode() if name.value else f"CUDA error {code}"
+                kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
+                raise kind(f"{function.__name__} failed with {cause}")
+            return code
 
-    def seconds_since(self, earlier: Self) -> float:
-        milliseconds = c_float()
-        self._driver.elapsed_ms(byref(milliseconds), earlier.handle, self.handle)
-        return milliseconds.value / 1000
+        return call
 
 
 class CudaStream:
-    def __init__(self, driver: Driver, stream: torch.cuda.Stream, copy: Callable[..., int]) -> None:
-        self.torch_stream = stream
-        self.handle = c_void_p(stream.cuda_stream)
+    def __init__(self, driver: _Driver, device: torch.device, priority: int) -> None:
         self._driver = driver
-        self._copy = copy
-        self._spare_events: list[c_void_p] = []
+        self._stream = torch.cuda.Stream(device, priority=-priority)
+        self.handle = c_void_p(self._stream.cuda_stream)
+        self._events = [c_void_p() for _ in range(ENDED + 1)]
+        driver.enter()
+        for event in self._events:
+            driver.create_event(byref(event), 0)
 
-    def copy(self, target: int, source: int, size: int) -> None:
-        self._copy(target, source, size, self.handle)
+    def enter(self) -> None:
+        self._driver.enter()
+        torch.cuda.set_stream(self._stream)  # which makes its device current too
 
-    def mark(self) -> Event:
-        if self._spare_events:
-            handle = self._spare_events.pop()
-        else:
-            handle = c_void_p()
-            self._driver.create_event(byref(handle), 0)
-        self._driver.record_event(handle, self.handle)
-        return CudaEvent(self._driver, handle, self._spare_events)
+    def upload(self, target: int, source: int, size: int) -> None:
+        self._driver.upload(target, source, size, self.handle)
 
-    def follow(self, event: Any) -> None:
-        self._driver.follow_event(self.handle, event.handle, 0)
+    def download(self, target: int, source: int, size: int) -> None:
+        self._driver.download(target, source, size, self.handle)
+
+    def mark(self, point: int) -> None:
+        self._driver.record_event(self._events[point], self.handle)
+
+    def ended(self) -> bool:
+        return self._driver.query_event(self._events[ENDED]) != _NOT_READY
+
+    def seconds(self, start: int, stop: int) -> float:
+        self._driver.elapsed_ms(byref(milliseconds := c_float()), self._events[start], self._events[stop])
+        return milliseconds.value / 1000
 
 
 class CudaDevice:
@@ -72,36 +103,17 @@ class CudaDevice:
         self.name: str = properties.name
         self.kernel_path: str = kernel_path(device)
         self.total_memory: int = properties.total_memory
-        self.slice_products = 1 << 39
-        self.express_weights = 1 << 28
-
-        driver = self._driver = Driver(device.index)
-        self.upload = CudaStream(driver, self._new_stream(), driver.copy_to_device)
-        self.download = CudaStream(driver, self._new_stream(), driver.copy_to_host)
-        # Calls outrank the kernels that prepare a layer, and small calls outrank large ones.
-        self.compute = CudaStream(driver, self._new_stream(priority=-1), driver.copy_to_device)
-        self._loader_stream = self._new_stream()
+        self.batch_products = 1 << 39
+        self._driver = _Driver(device.index)
+        self._streams: list[CudaStream] = []
         self._lending = threading.Lock()
         self._loan: Callable[[], torch.Tensor | None] = lambda: None
 
-    def bind_runner(self) -> None:
-        self._bind(self.compute.torch_stream)
-
-    def bind_express(self) -> tuple[Stream, Stream]:
-        stream, driver = self._new_stream(priority=-2), self._driver
-        self._bind(stream)
-        return CudaStream(driver, stream, driver.copy_to_device), CudaStream(
-            driver, stream, driver.copy_to_host
-        )
-
-    def bind_loader(self) -> None:
-        self._bind(self._loader_stream)
-
-    def allocate(self, size: int) -> torch.Tensor:
-        # torch recycles a block within the stream that freed it, at once. One from the compute stream
-        # could be the workspace of a kernel that is still running, and an upload would overwrite it.
-        with torch.cuda.stream(self.upload.torch_stream):
-            return torch.empty(size, dtype=torch.uint8, device=self.torch_device)
+    def new_stream(self, priority: int) -> Stream:
+        stream = CudaStream(self._driver, self.torch_device, priority)
+        if priority:
+            self._streams.append(stream)
+        return stream
 
     def borrow(self, size: int) -> torch.Tensor | None:
         # One loan at a time, which leaves room for its layer, for other uploads and for batches.
@@ -121,7 +133,7 @@ class CudaDevice:
         self._driver.enter()
         try:
             self._driver.register(region.ctypes.data, region.nbytes, 0)
-        except DriverError as error:
+        except RuntimeError as error:
             self.synchronize()
             raise MemoryError(str(error)) from error
 
@@ -131,16 +143,8 @@ class CudaDevice:
 
     def synchronize(self) -> None:
         self._driver.enter()
-        for stream in (self.upload, self.compute, self.download):
+        for stream in self._streams:
             self._driver.wait_for_stream(stream.handle)
 
     def trim(self) -> None:
         torch.cuda.empty_cache()
-
-    def _new_stream(self, priority: int = 0) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.torch_device, priority=priority)
-
-    def _bind(self, stream: torch.cuda.Stream) -> None:
-        self._driver.enter()
-        torch.cuda.set_device(self.torch_device)
-        torch.cuda.set_stream(stream)

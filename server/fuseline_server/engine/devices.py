@@ -5,8 +5,9 @@ import logging
 import torch
 
 from fuseline_kernels import KernelBuildError
+from fuseline_server.engine.cpu import CpuDevice
 from fuseline_server.engine.cuda import CudaDevice
-from fuseline_server.engine.device import CpuDevice, Device
+from fuseline_server.engine.device import Device
 from fuseline_server.errors import StartupError
 
 logger = logging.getLogger(__name__)

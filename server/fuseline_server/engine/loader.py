@@ -11,13 +11,14 @@ import torch
 from fuseline_kernels import FEW_ROWS, FusedLinear, WeightSource
 from fuseline_kernels.weights import Weights
 from fuseline_server.allocator import return_free_pages
-from fuseline_server.engine.buffers import Buffers
+from fuseline_server.catalog.spec import LayerSpec
+from fuseline_server.catalog.versions import VersionedWeight
 from fuseline_server.engine.device import Device, is_out_of_memory
-from fuseline_server.engine.registry import ResidentLayer
+from fuseline_server.engine.slots import Slots
 from fuseline_server.engine.spool import Spool
 from fuseline_server.errors import InternalError, InvalidRequest, Overloaded, ServerError, Unavailable
-from fuseline_server.layers import LayerSpec
-from fuseline_server.versions import VersionedWeight
+from fuseline_server.models.layer import Layer
+from fuseline_server.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +27,12 @@ _STAGED_BYTES = 32 << 20
 
 class Loader:
     def __init__(
-        self, device: Device, buffers: Buffers, on_device_lost: Callable[[BaseException], object]
+        self, device: Device, slots: Slots, on_device_lost: Callable[[BaseException], object]
     ) -> None:
         self._device = device
-        self._buffers = buffers
+        self._slots = slots
         self._on_device_lost = on_device_lost
-        self._thread = ThreadPoolExecutor(1, "loader", initializer=device.bind_loader)
+        self._thread = ThreadPoolExecutor(1, "loader", initializer=device.new_stream(0).enter)
         self._spools: weakref.WeakSet[Spool] = weakref.WeakSet()
 
     async def open(self, spool: Spool) -> None:
@@ -39,7 +40,7 @@ class Loader:
         self._spools.add(spool)
         await asyncio.to_thread(spool.open, self._device)
 
-    async def prepare(self, spec: LayerSpec) -> ResidentLayer:
+    async def prepare(self, spec: LayerSpec) -> Model:
         outcome = await asyncio.wrap_future(self._thread.submit(self._try_to_prepare, spec, True))
         if isinstance(outcome, Overloaded):
             # Memory is borrowed only to save time, and what was to spare then may have been taken since.
@@ -55,7 +56,7 @@ class Loader:
         """Give back the memory of layers that have gone, after whatever is being prepared now."""
         return asyncio.wrap_future(self._thread.submit(self._trim))
 
-    def _try_to_prepare(self, spec: LayerSpec, may_borrow: bool) -> ResidentLayer | ServerError:
+    def _try_to_prepare(self, spec: LayerSpec, may_borrow: bool) -> Model | ServerError:
         # Errors are returned, not raised: a traceback would keep the half-built layer's memory.
         try:
             return self._prepare(spec, may_borrow)
@@ -76,7 +77,7 @@ class Loader:
             logger.error("a layer could not be prepared", extra={"layer": spec.name}, exc_info=error)
             return InternalError()
 
-    def _prepare(self, spec: LayerSpec, may_borrow: bool) -> ResidentLayer:
+    def _prepare(self, spec: LayerSpec, may_borrow: bool) -> Model:
         device = self._device.torch_device
         weight = VersionedWeight(spec)
         source = self._staged(weight) if may_borrow else weight
@@ -92,7 +93,7 @@ class Loader:
         for total_rows in (1, FEW_ROWS + 1) if device.type == "cuda" else (1,):
             module(x, total_rows=total_rows)
         module.top_k(x, 1)[0].cpu()
-        return ResidentLayer(spec.name, weight.version(), spec.origin, module)
+        return Layer(spec.name, weight.version(), spec.origin.value, module)
 
     def _staged(self, weight: WeightSource) -> WeightSource | torch.Tensor:
         """Packing reads a weight twice. If the GPU can spare the room, a large one is fetched only once."""
@@ -107,9 +108,8 @@ class Loader:
         return staged
 
     def _trim(self) -> None:
-        self._buffers.device.shrink(0)
         try:
-            self._device.trim()
+            self._slots.trim()
         except Exception as error:
             self._on_device_lost(error)
         return_free_pages()

@@ -1,70 +1,165 @@
-"""The layers being served, by name. Used on the event loop only."""
+"""Adds, replaces and deletes models while calls go on, and keeps the gateways' catalogs in step."""
 
-import time
-from dataclasses import dataclass
+import asyncio
+import gc
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Protocol, TypeVar
 
-from fuseline_kernels import FusedLinear
-from fuseline_server.errors import CallAborted, LayerNotFound, VersionMismatch
-from fuseline_server.layers import Origin, quote
+from fuseline_server.catalog.spec import LayerSpec, Origin
+from fuseline_server.engine.chunked_calls import ChunkedCalls
+from fuseline_server.engine.loader import Loader
+from fuseline_server.errors import LayerExists, LayerNotFound, LayerReadOnly, Overloaded
+from fuseline_server.models.model import Model, ModelInfo
+from fuseline_server.names import quote
+from fuseline_server.telemetry.metrics import Metrics
 
-# A replaced layer stays while chunks keep asking for it, so that a long call need not start again.
-LINGER_SECONDS = 2.0
-_MAX_LINGERING = 4
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_LAYERS = 4096
+_MOST_RETIRED = 4
+_RELEASE_POLL_SECONDS = 0.1
 
 
-@dataclass(eq=False)
-class ResidentLayer:
-    """A prepared layer. Accepted calls hold it, so its memory goes when the last of them has finished."""
+class Store(Protocol):
+    """Where uploads outlive the process. Each call blocks, and takes effect wholly or not at all."""
 
-    name: str
-    version: str
-    origin: Origin
-    module: FusedLinear
-    last_chunk_time: float = -LINGER_SECONDS
+    def save(self, spec: LayerSpec) -> None: ...
+
+    def delete(self, name: str) -> None: ...
 
 
 class Registry:
-    def __init__(self) -> None:
-        self._layers: dict[str, ResidentLayer] = {}
-        self._lingering: dict[tuple[str, str], ResidentLayer] = {}
+    def __init__(
+        self,
+        models: dict[int, Model],
+        loader: Loader,
+        store: Store | None,
+        calls: ChunkedCalls,
+        metrics: Metrics,
+        broadcast: Callable[..., Awaitable[None]],
+    ) -> None:
+        """`models` is what runs may name. `broadcast` calls a method of every gateway, and waits for all."""
+        self.served: dict[str, ModelInfo] = {}
+        self.unnamed: dict[int, ModelInfo] = {}
+        """Versions that only the later chunks of a call can have: about to be served, or retired."""
+        self._models, self._loader, self._store = models, loader, store
+        self._calls, self._metrics, self._broadcast = calls, metrics, broadcast
+        self._writing = asyncio.Lock()
+        self._background: set[asyncio.Task[None]] = set()
 
-    def __len__(self) -> int:
-        return len(self._layers)
+    async def load(self, spec: LayerSpec) -> ModelInfo:
+        """Serve a layer that is already on disk."""
+        model = await self._loader.prepare(spec)
+        await self._switch(spec.name, model)
+        return model.info
 
-    def get(self, name: str) -> ResidentLayer | None:
-        return self._layers.get(name)
+    def check_put(self, name: str, replace: bool) -> None:
+        if name not in self.served:
+            if len(self.served) >= MAX_LAYERS:
+                raise Overloaded(f"the server already has its limit of {MAX_LAYERS} layers")
+        elif not replace:
+            raise LayerExists(f"layer '{name}' already exists; set replace to swap it")
+        else:
+            _check_writable(self.served[name])
 
-    def layers(self) -> list[ResidentLayer]:
-        return [self._layers[name] for name in sorted(self._layers)]
+    async def put(self, spec: LayerSpec, replace: bool) -> ModelInfo:
+        """Until the new layer is prepared and stored, the old one serves; any failure leaves it so."""
+        async with self._writing:
+            self.check_put(spec.name, replace)
+            try:
+                model = await self._loader.prepare(spec)
+                await uninterrupted(self._commit_put(spec, model))
+            except BaseException:
+                self.in_background(self._trim_after_failure())
+                raise
+            await self._loader.trim()
+            return model.info
 
-    def find(self, name: str, version: str = "", continues: bool = False) -> ResidentLayer:
-        layer = self._layers.get(name)
-        if layer is not None and version in ("", layer.version):
-            return layer
-        if continues and version:
-            if (name, version) in self._lingering:
-                return self._lingering[name, version]
-            raise CallAborted(f"layer {quote(name)} changed during the call; start the call again")
-        if layer is None:
-            raise LayerNotFound(f"no layer is named {quote(name)}")
-        raise VersionMismatch(f"layer '{name}' is at version {layer.version}, not {quote(version)}")
+    async def delete(self, name: str) -> None:
+        async with self._writing:
+            if name not in self.served:
+                raise LayerNotFound(f"no layer is named {quote(name)}")
+            _check_writable(self.served[name])
+            await uninterrupted(self._commit_delete(name))
 
-    def put(self, layer: ResidentLayer) -> None:
-        old = self._layers.get(layer.name)
-        self._layers[layer.name] = layer
-        if old is not None and old.version != layer.version:
-            self._lingering[old.name, old.version] = old
-            self.expire()
-            if len(self._lingering) > _MAX_LINGERING:
-                del self._lingering[min(self._lingering, key=lambda k: self._lingering[k].last_chunk_time)]
+    def in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
 
-    def remove(self, name: str) -> None:
-        del self._layers[name]
-        self._lingering = {key: layer for key, layer in self._lingering.items() if layer.name != name}
+    async def _commit_put(self, spec: LayerSpec, model: Model) -> None:
+        if self._store is not None:
+            await asyncio.to_thread(self._store.save, spec)
+        event, info = "layer replaced" if spec.name in self.served else "layer added", model.info
+        await self._switch(spec.name, model)
+        fields = {
+            "layer": info.name,
+            "version": info.version,
+            "shape": f"{info.out_features}x{info.in_features}",
+        }
+        logger.info(
+            event,
+            extra={**fields, "dtype": info.dtype, "epilogue": info.epilogue, "bytes": info.resident_bytes},
+        )
 
-    def expire(self) -> bool:
-        """Forget the replaced layers that no chunk has asked for lately. Says whether there were any."""
-        cutoff = time.monotonic() - LINGER_SECONDS
-        before = len(self._lingering)
-        self._lingering = {k: layer for k, layer in self._lingering.items() if layer.last_chunk_time > cutoff}
-        return len(self._lingering) < before
+    async def _commit_delete(self, name: str) -> None:
+        if self._store is not None:
+            await asyncio.to_thread(self._store.delete, name)
+        await self._switch(name, None)
+        del self._metrics.layers[name]
+        logger.info("layer deleted", extra={"layer": name})
+
+    async def _switch(self, name: str, model: Model | None) -> None:
+        old = self.served.get(name)
+        if model is None:
+            del self.served[name]
+        else:
+            info = model.info
+            # Every gateway knows it before any serves it, since a call's next chunk may reach any.
+            self._models[info.id], self.unnamed[info.id] = model, info
+            await self._broadcast("introduce", info)
+            self.served[name] = self.unnamed.pop(info.id)
+            self._metrics.add_layer(name, info.version, info.resident_bytes)
+        if old is not None:
+            self.unnamed[old.id] = old
+        await self._broadcast("switch", name, model and model.info.id)
+        if old is not None:
+            # Unless calls still use it, its memory is back when the change is acknowledged.
+            await asyncio.wait([self.in_background(self._release(old.id))], timeout=_RELEASE_POLL_SECONDS)
+
+    async def _release(self, number: int) -> None:
+        # Each gateway told of the chunks that it had taken before it acknowledged the switch.
+        while self._calls.uses(number) and number in list(self.unnamed)[-_MOST_RETIRED:]:
+            await asyncio.sleep(_RELEASE_POLL_SECONDS)
+        del self.unnamed[number]
+        await self._broadcast("forget", number)
+        del self._models[number]
+        await self._loader.trim()
+
+    async def _trim_after_failure(self) -> None:
+        # The error's traceback holds the unused layer until the caller has been answered, in a cycle.
+        await asyncio.sleep(_RELEASE_POLL_SECONDS)
+        gc.collect()
+        await self._loader.trim()
+
+
+def _check_writable(info: ModelInfo) -> None:
+    if info.origin != Origin.UPLOAD.value:
+        raise LayerReadOnly(
+            f"layer '{info.name}' comes from the server's {info.origin}, "
+            "so it cannot be replaced or deleted over RPC"
+        )
+
+
+async def uninterrupted(change: Coroutine[None, None, T]) -> T:
+    """Finish even if the caller leaves, for a change that must not be left half made."""
+    task = asyncio.create_task(change)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise

@@ -1,174 +1,203 @@
-"""The one thread that drives the device."""
+"""The one thread that drives the device: it reads runs, launches batches, and signals their end."""
 
+import asyncio
 import logging
-import queue
+import select
+import socket
 import threading
-from collections import deque
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
 
-from fuseline_server.engine.batch import Batch, Timing
-from fuseline_server.engine.batcher import Batcher, Lane
-from fuseline_server.engine.buffers import Buffers, HostBuffer
-from fuseline_server.engine.device import Device, is_out_of_memory
-from fuseline_server.engine.jobs import Job
-from fuseline_server.errors import InternalError, Overloaded, ServerError
+from fuseline_server.engine.device import COMPUTED, UPLOADED, Device, is_out_of_memory
+from fuseline_server.engine.scheduler import Piece, Run, Scheduler
+from fuseline_server.engine.slots import Slot, Slots
+from fuseline_server.ledger import Ledger
+from fuseline_server.messages import DONE, RUN, Outcome
 
 logger = logging.getLogger(__name__)
 
-# One batch going up, one computing, one coming down, and one to cover the host's delays.
-_MAX_IN_FLIGHT = 4
-# The runner blocks on a batch shorter than this. Behind a longer one it polls, so as to take new work.
-_BLOCKING_SECONDS = 0.001
-_POLL_SECONDS = 0.0001
-_IDLE_SECONDS = 1.0
+STUCK_SECONDS = 120  # far beyond any batch, even on the CPU
+# The runner polls for a batch's end without a pause for so long, and then naps between polls.
+_EAGER_SECONDS, _NAP_SECONDS = 0.02, 0.001
 
 
-class Completion(NamedTuple):
-    """Jobs that the runner is done with, and the buffers that their outputs are views of."""
+class Connection:
+    """A gateway's socket for runs. It is never waited for, since that gateway may be busy or stopped."""
 
-    jobs: list[Job]
-    buffers: list[HostBuffer]
-    timing: Timing | None
+    def __init__(self, own_end: socket.socket) -> None:
+        self.socket = own_end
+        self.runs: dict[int, Run] = {}
+        self.received, self.unsent = b"", bytearray()
+        self.closed = False
+
+    def finish(self, run: Run) -> None:
+        del self.runs[run.number]
+        self.unsent += DONE.pack(run.number, run.outcome, run.started, run.compute_seconds)
 
 
 class Runner:
     def __init__(
-        self,
-        device: Device,
-        buffers: Buffers,
-        on_completion: Callable[[Completion], object],
-        on_death: Callable[[BaseException], object],
+        self, device: Device, slots: Slots, regions: dict[int, range], ledger: Ledger, busy_poll: float
     ) -> None:
-        self.progress = 0
-        """Grows at least once a second, unless the thread or the device is stuck."""
-        self._device = device
-        self._buffers = buffers
-        self._on_completion = on_completion
-        self._on_death = on_death
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._batcher = Batcher()
-        self._in_flight: deque[tuple[Lane, Batch]] = deque()
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="runner", daemon=True)
+        """`regions` has the addresses of the pinned memory that runs may name."""
+        self._device, self._slots, self._regions = device, slots, regions
+        self._ledger, self._busy_poll = ledger, busy_poll
+        self._scheduler = Scheduler(slots.capacity.scratch_bytes)
+        self._poller = select.epoll()
+        self._connections: dict[int, Connection] = {}
+        self._progress = 0
+        self._launched = self._ended = self._awake_until = 0.0
+        self._following = False
 
-    def start(self) -> None:
-        self._thread.start()
+    def connect(self, own_end: socket.socket) -> Connection:
+        own_end.setblocking(False)
+        connection = self._connections[own_end.fileno()] = Connection(own_end)
+        self._poller.register(own_end, select.EPOLLIN)
+        return connection
 
-    def submit(self, job: Job) -> None:
-        self._inbox.put(job)
+    async def run(self, lose: Callable[[BaseException], object]) -> None:
+        """Start the thread and watch it, since a hung GPU raises no error. `lose` is called on any thread."""
+        threading.Thread(target=self._run, args=(lose,), name="runner", daemon=True).start()
+        seen, still = -1, 0
+        while still < STUCK_SECONDS:  # counted, not read, so that a paused process is spared
+            await asyncio.sleep(1)
+            seen, still = self._progress, still + 1 if self._progress == seen else 0
+        lose(TimeoutError(f"no batch has finished for {STUCK_SECONDS} seconds"))
 
-    def stop(self) -> None:
-        self._stopping = True
-        self._inbox.put(None)
-
-    def _run(self) -> None:
+    def _run(self, lose: Callable[[BaseException], object]) -> None:
         try:
-            self._device.bind_runner()
-            while not self._stopping:
-                self._step()
+            while True:
+                try:
+                    self._step()
+                except Exception:
+                    self._device.synchronize()  # which raises if the fault is the device's
+                    logger.exception("the runner met an error")
         except BaseException as error:
-            self._on_death(error)
+            lose(error)
 
     def _step(self) -> None:
-        while self._in_flight and self._in_flight[0][1].done.reached():
-            self._retire()
-        for _ in range(self._inbox.qsize()):
-            self._receive(None)
-
-        if len(self._in_flight) < _MAX_IN_FLIGHT and (lane := self._batcher.next_to_launch()):
-            self._advance(lane, launch=True)
-        elif not self._in_flight:
-            self.progress += 1
-            if not self._receive(_IDLE_SECONDS):
-                # A GPU can be lost while nothing runs on it.
-                self._device.synchronize()
-                self._buffers.host.shrink()
-                self._buffers.device.shrink()
-        elif lane := self._batcher.next_to_upload():
-            self._advance(lane, launch=False)
-        elif self._in_flight[0][1].plan.seconds < _BLOCKING_SECONDS:
-            self._in_flight[0][1].done.wait()
-            self._retire()
+        slots = self._slots
+        for slot in slots.busy[:]:
+            if slot.stream.ended():
+                self._end(slot)
+        pieces, now = self._scheduler.take(slots.room), time.monotonic()
+        unsent = self._send()
+        if pieces:
+            # Staying awake saves the next call a wake-up, and pays only while calls follow one another.
+            self._launched, self._following = (
+                now,
+                pieces[0][0].plan.quick and now < self._ended + self._busy_poll,
+            )
+            self._launch(pieces)
+        elif slots.busy:
+            self._receive(0 if now < self._launched + _EAGER_SECONDS else _NAP_SECONDS)
         else:
-            self._receive(_POLL_SECONDS)
+            self._progress += 1
+            if now < self._awake_until:
+                self._receive(0)
+            elif not self._receive(_NAP_SECONDS if unsent else 1.0):
+                self._device.synchronize()  # a GPU can be lost while nothing runs on it
 
-    def _receive(self, timeout: float | None) -> bool:
+    def _launch(self, pieces: list[Piece]) -> None:
+        slot = self._slots.take(pieces)
+        self._charge(slot.scratch_bytes)
         try:
-            job = self._inbox.get(timeout=timeout)
-        except queue.Empty:
-            return False
-        if job is not None:
-            self._batcher.add(job)
-        return True
+            slot.compute()
+            # On the CPU the kernels have run by now, and a caller who left meanwhile must get no output.
+            self._receive(0)
+            slot.download()
+            return
+        except Exception as error:
+            self._device.synchronize()
+            fields = {"layer": slot.plan.name, "rows": slot.rows}
+            if is_out_of_memory(error):
+                outcome = Outcome.OUT_OF_MEMORY
+                logger.warning("a batch ran out of memory", extra=fields)
+            else:
+                outcome = Outcome.FAILED
+                logger.error("a batch failed", extra=fields, exc_info=error)
+        # Outside the handler, whose traceback would keep the batch's tensors.
+        self._free(slot)
+        self._scheduler.retry(pieces, outcome)
+        if outcome is Outcome.OUT_OF_MEMORY:
+            self._slots.trim()
 
-    def _advance(self, lane: Lane, launch: bool) -> None:
-        dropped: list[Job] = []
-        pieces = lane.take(dropped)
-        if dropped:
-            self._on_completion(Completion(dropped, [], None))
-        if pieces and lane.open is None:
-            # A batch that leaves at once needs no room to grow.
-            capacity = sum([count for _, _, count in pieces]) if launch else lane.capacity
-            lane.open = Batch(lane.plan, capacity, self._device, self._buffers)
+    def _end(self, slot: Slot) -> None:
+        pieces, seconds = slot.pieces, 0.0
+        try:
+            seconds = slot.stream.seconds(UPLOADED, COMPUTED)
+        finally:
+            self._free(slot)
+            self._scheduler.finish(pieces, seconds)
+        self._send()
+        slot.record(seconds)
+        self._ended = time.monotonic()
+        self._awake_until = self._ended + self._following * self._busy_poll
 
-        if (batch := lane.open) is not None:
-            failure: ServerError | None = None
-            try:
-                if pieces:
-                    batch.add(pieces)
-                if launch:
-                    batch.launch()
-                    self._in_flight.append((lane, batch))
-                    lane.open = None
-                    lane.running += 1
-            except Exception as error:
-                # If this raises too, the error is sticky and the runner dies.
-                self._device.synchronize()
-                failure = self._explain(error, batch)
-            # Outside the handler, whose traceback would keep the failed call's tensors alive.
-            if failure is not None:
-                self._recover(lane, batch, failure)
-        self._batcher.tidy(lane)
+    def _free(self, slot: Slot) -> None:
+        self._progress += 1
+        self._charge(-slot.scratch_bytes)
+        self._slots.give(slot)
 
-    def _retire(self) -> None:
-        lane, batch = self._in_flight.popleft()
-        timing = batch.finish()
-        self.progress += 1
-        lane.running -= 1
-        self._batcher.tidy(lane)
-        self._on_completion(Completion(_finished_jobs(batch), batch.host_outputs, timing))
+    def _charge(self, scratch_bytes: int) -> None:
+        if scratch_bytes:
+            self._scheduler.scratch_left -= scratch_bytes
+            self._ledger.charge(scratch_bytes)
 
-    def _explain(self, error: Exception, batch: Batch) -> ServerError:
-        fields = {"layer": batch.plan.name, "rows": batch.rows}
-        if is_out_of_memory(error):
-            logger.warning("a batch ran out of memory", extra=fields)
-            return Overloaded(f"out of memory on {self._device.torch_device}, even for one row at a time")
-        logger.error("a batch failed", extra=fields, exc_info=error)
-        return InternalError()
+    def _receive(self, timeout: float) -> bool:
+        ready = self._poller.poll(timeout)
+        for descriptor, _ in ready:
+            connection, data = self._connections[descriptor], b""
+            with suppress(ConnectionError):
+                data = connection.socket.recv(1 << 16)
+            if not data:
+                self._disconnect(connection)
+                continue
+            data = connection.received + data
+            whole = len(data) - len(data) % RUN.size
+            connection.received = data[whole:]
+            for record in RUN.iter_unpack(data[:whole]):
+                self._accept(connection, *record)
+        return bool(ready)
 
-    def _recover(self, lane: Lane, batch: Batch, failure: ServerError) -> None:
-        """Try smaller batches, so that only a row which fails by itself fails its call."""
-        while self._in_flight:
-            self._retire()
-        batch.discard()
-        self.progress += 1
-        lane.open = None
-        self._buffers.device.shrink(0)
-        self._buffers.host.shrink(0)
-        self._device.trim()
-        if batch.rows > 1 or lane.capacity > 1:
-            lane.put_back(batch)
-            lane.shrink(max(1, batch.rows // 2))
-        else:
-            batch.pieces[0][0].error = failure
-            self._on_completion(Completion(_finished_jobs(batch), [], None))
+    def _accept(self, connection: Connection, number: int, key: bytes, rows: int, *rest: int) -> None:
+        if not rows:
+            if number in connection.runs:
+                self._scheduler.drop(connection.runs[number], Outcome.DROPPED)
+            elif not number:
+                self._awake_until = time.monotonic() + self._busy_poll
+            return
+        deadline, source_region, source_offset, target_region, target_offset = rest
+        try:
+            plan = self._slots.plans[key]
+            source = self._address(source_region, source_offset, rows * plan.input_row_bytes)
+            target = self._address(target_region, target_offset, rows * plan.output_row_bytes)
+        except LookupError:
+            logger.exception("a gateway sent a run that cannot be served")
+            connection.unsent += DONE.pack(number, Outcome.FAILED, 0, 0)
+            return
+        connection.runs[number] = Run(number, plan, rows, deadline, source, target, connection.finish)
+        self._scheduler.add(connection.runs[number])
 
+    def _address(self, region: int, offset: int, size: int) -> int:
+        """Raises IndexError unless the bytes lie within their region."""
+        return self._regions[region][offset + size - 1] - (size - 1)
 
-def _finished_jobs(batch: Batch) -> list[Job]:
-    finished = []
-    for job, _, _ in batch.pieces:
-        job.running -= 1
-        if not job.running and job.taken == job.rows:
-            finished.append(job)
-    return finished
+    def _send(self) -> bool:
+        """Says whether anything is left to send."""
+        left = False
+        for connection in list(self._connections.values()):
+            if connection.unsent:
+                with suppress(BlockingIOError, ConnectionError):
+                    del connection.unsent[: connection.socket.send(connection.unsent)]
+                left = left or bool(connection.unsent)
+        return left
+
+    def _disconnect(self, connection: Connection) -> None:
+        self._poller.unregister(connection.socket)
+        del self._connections[connection.socket.fileno()]
+        connection.socket.close()
+        for run in list(connection.runs.values()):
+            self._scheduler.drop(run, Outcome.DROPPED)
+        connection.closed = True

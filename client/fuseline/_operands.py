@@ -1,0 +1,184 @@
+"""A call's arguments as a matrix of rows, and its result in the form that the caller expects."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuseline import _arrays as arrays
+from fuseline import _codec as codec
+from fuseline._codec import Array
+from fuseline._results import SMALLEST_POOLED, ResultPool
+from fuseline.errors import FuselineError, InvalidArgumentError, ResourceExhaustedError, error_for
+from fuseline.v1 import fuseline_pb2 as pb
+
+Layers = str | Sequence[str]
+Version = str | Sequence[str | None] | None
+
+_MAX_NAME_LENGTH = 1024
+_MAX_CHAIN_LENGTH = 256
+_WRONG_WIDTH = re.compile(r"(?<=expects an input of shape )\(\D*(\d+).*")
+
+
+class Layout(NamedTuple):
+    """What a chain of layers was last seen to be. Each call sends the versions, so a stale one is caught."""
+
+    versions: tuple[str, ...]
+    columns: int
+    inner_row_bytes: int
+    routes: dict[object, Any]
+
+
+class Operands:
+    """What one call computes. Whatever does not depend on the layers is checked here."""
+
+    direct_out: Array | None = None
+    """The caller's `out`, if replies can be written straight to it."""
+
+    def __init__(
+        self,
+        method: pb.Method,
+        layers: Layers,
+        x: Any,
+        version: Version,
+        k: int = 0,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> None:
+        self.method, self.layers = method, _names(layers)
+        self.versions = () if version is None else _versions(version, len(self.layers))
+        self.k = _k(k) if method == pb.METHOD_TOP_K else 0
+        self._x, self._dtype, self._out = x, dtype, out
+        plain = type(x) is np.ndarray and out is None and (x.ndim <= 2 or x.flags.c_contiguous)
+        self.slow = None if plain else arrays.slow_copies(x, out)
+        """Set if `prepare` or `result` may copy much: it readies either for another thread."""
+
+    def prepare(self) -> None:
+        x, method, plain = (
+            self._x,
+            self.method,
+            type(self._x) is np.ndarray and self._x.dtype in codec.FLOAT_TYPES,
+        )
+        self._device = x.device if not plain and arrays.is_tensor(x) else None
+        array = x if plain else arrays.to_numpy(x, "the input")
+        self.narrowed = array.dtype.kind == "f" and array.itemsize > 4 and hasattr(x, "dtype")
+        self._before, columns, self._after = _axes(method, array.shape)
+        # These rows keep the caller's strides and dtype: each chunk is converted as it is sent.
+        self.input: Array = (
+            array if len(self._before) == 1 else array.reshape(math.prod(self._before), columns)
+        )
+        self.dtype = array.dtype if plain else arrays.wire_dtype(array.dtype)
+        self.output_dtype = self.dtype if self._dtype is None else arrays.float_dtype(self._dtype, "dtype")
+        self.layout_key = (method, self.layers, self.k, columns)
+        if self._out is not None:
+            self._take_out(self._out, dtype_given=self._dtype is not None)
+        self.route_key = (len(self.input), self.dtype, self.output_dtype)
+
+    def _take_out(self, out: Any, *, dtype_given: bool) -> None:
+        if not (arrays.is_tensor(out) or (isinstance(out, np.ndarray) and out.flags.writeable)):
+            raise InvalidArgumentError("expected out to be a writable array or tensor")
+        dtype = arrays.float_dtype(out.dtype, "out's dtype")
+        if dtype_given and dtype != self.output_dtype:
+            raise InvalidArgumentError(f"dtype is {self.output_dtype.name}, but out holds {dtype.name}")
+        self.output_dtype = dtype
+        if isinstance(out, np.ndarray) or out.device.type == "cpu":
+            array = arrays.to_numpy(out, "out")
+            if array.flags.c_contiguous and array.dtype == dtype:
+                self.direct_out = array
+                # Chunks finish in any order and may be sent again, so the input must outlast them.
+                if np.may_share_memory(array, self.input):
+                    self.input = self.input.copy()
+
+    def suit(self, layout: Layout) -> bool:
+        """Whether what is remembered of the layers suits the arguments. If not, the server must say why."""
+        if self._out is not None and tuple(self._out.shape) != (*self._before, layout.columns, *self._after):
+            return False
+        return not self.versions or all(
+            wanted in ("", seen) for wanted, seen in zip(self.versions, layout.versions, strict=False)
+        )
+
+    def refusal(self, error: FuselineError, unconfirmed: bool) -> FuselineError:
+        """The error to raise. The server sees runs of rows, and so may name a shape that was never given."""
+        expected = r"(\1,) or (\1, 1)" if self.method == pb.METHOD_MAT_VEC else r"(..., \1)"
+        shape = (*self._before, self.input.shape[1], *self._after)
+        warning = "; the server did not confirm its end, so out may still be written" if unconfirmed else ""
+        return error_for(error.code, _WRONG_WIDTH.sub(f"{expected}, got {shape}", str(error)) + warning)
+
+    def allocate(self, columns: int, pool: ResultPool) -> tuple[Array, ...]:
+        """The matrices that replies are written to, in the protocol's order."""
+        rows = len(self.input)
+        if self._out is not None and tuple(self._out.shape) != (
+            expected := (*self._before, columns, *self._after)
+        ):
+            raise InvalidArgumentError(f"expected out to have shape {expected}, got {tuple(self._out.shape)}")
+        if self.direct_out is not None:
+            return (self.direct_out.reshape(rows, columns),)
+        make = pool.take if rows * columns >= SMALLEST_POOLED else np.empty
+        try:
+            if self.k:
+                return make((rows, columns), codec.INT64), make((rows, columns), codec.FLOAT32)
+            return (make((rows, columns), self.output_dtype),)
+        except MemoryError as error:
+            raise ResourceExhaustedError(f"this process has no memory for the result: {error}") from None
+
+    def result(self, outputs: tuple[Array, ...]) -> Any:
+        if self.method == pb.METHOD_TOP_K:
+            indices, values = outputs
+            return self._as_given(values), self._as_given(indices)
+        if self._out is None:
+            return self._as_given(outputs[0])
+        if self.direct_out is None:
+            shaped = outputs[0].reshape(self._out.shape)
+            if isinstance(self._out, np.ndarray):
+                np.copyto(self._out, shaped)
+            else:
+                self._out.detach().copy_(arrays.to_tensor(shaped))
+        return self._out
+
+    def _as_given(self, output: Array) -> Any:
+        shaped = (
+            output if len(self._before) == 1 else output.reshape(*self._before, output.shape[1], *self._after)
+        )
+        return shaped if self._device is None else arrays.to_tensor(shaped).to(self._device)
+
+
+def checked_name(name: object) -> str:
+    """A layer's name, once it is known to fit in a message. The server applies the finer rules."""
+    if not isinstance(name, str) or len(name) > _MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidArgumentError(f"expected a layer's name, got {name!r:.80}")
+    return name
+
+
+def _names(layers: Layers) -> tuple[str, ...]:
+    if isinstance(layers, str) or not isinstance(layers, Sequence):
+        return (checked_name(layers),)
+    if not 0 < len(layers) <= _MAX_CHAIN_LENGTH:
+        raise InvalidArgumentError(f"expected a layer or a short chain of layers, got {len(layers)} names")
+    return tuple(map(checked_name, layers))
+
+
+def _versions(version: str | Sequence[str | None], count: int) -> tuple[str, ...]:
+    given = [version] if isinstance(version, str) or not isinstance(version, Sequence) else version
+    if len(given) != count or not all(each is None or isinstance(each, str) for each in given):
+        raise InvalidArgumentError(f"expected one version for each of {count} layer(s), got {version!r:.200}")
+    return tuple(each or "" for each in given)
+
+
+def _k(k: int) -> int:
+    if not hasattr(k, "__index__") or not 0 < k < 1 << 31:
+        raise InvalidArgumentError(f"expected k to be a whole number from 1 to the layer's width, got {k!r}")
+    return operator.index(k)
+
+
+def _axes(method: pb.Method, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
+    """The axes before the features, the number of features, and the axes after them."""
+    if method == pb.METHOD_MAT_VEC:
+        if not shape or shape[1:] not in ((), (1,)):
+            raise InvalidArgumentError(f"expected a vector of shape (in,) or (in, 1), got {shape}")
+        return (), shape[0], shape[1:]
+    if not shape:
+        raise InvalidArgumentError("expected an input of shape (..., in), got a scalar")
+    return shape[:-1], shape[-1], ()

@@ -1,0 +1,99 @@
+"""Which transports a call takes, and how it is cut into chunks."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fuseline import _codec as codec
+from fuseline._codec import Array
+from fuseline._operands import Layout, Operands
+from fuseline._session import Session
+from fuseline._transports.attachment import Outcome
+from fuseline._transports.shared_memory import SharedMemoryTransport
+from fuseline._transports.transport import SMALL_BYTES, Transport
+from fuseline.errors import FuselineError
+from fuseline.v1 import fuseline_pb2 as pb
+
+# One call leaves the rest of the server's queue to others.
+_SHARE_OF_QUEUE = 4
+_TILE_ROWS = 128  # the kernels work on tiles of so many rows
+_REUSED_SECONDS, _MOST_REUSED = 1.0, 256
+
+
+@dataclass
+class Route:
+    transports: list[Transport]
+    header: pb.Call
+    """For all the rows as one chunk."""
+    chunk_rows: int
+    window: int
+    """How many chunks are in flight at once."""
+    expires: float = 0.0
+    """Until when other calls of the same kind and rows may take it too, unless a stream comes or goes."""
+    made: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.header_bytes = self.header.ByteSize()
+        self.turns: Iterator[Transport] = itertools.cycle(self.transports)
+
+
+def choose_route(
+    session: Session,
+    operands: Operands,
+    layout: Layout | None,
+    outputs: tuple[Array, ...],
+    local: Outcome | None,
+    only: Transport | None,
+) -> Route:
+    """Without a `layout`, for the chunk of no rows that asks for it. `local` is what the attachment found."""
+    now, attachment = time.monotonic(), session.attachment
+    rows, row_bytes = len(operands.input) if layout else 0, _row_bytes(operands, layout)
+    size, staged = rows * row_bytes, False
+    if isinstance(local, FuselineError) and attachment and attachment.required:
+        raise local
+    if isinstance(local, SharedMemoryTransport):
+        staged = size > SMALL_BYTES and not all(map(local.regions.span_of, (operands.input, *outputs)))
+        only = None if staged and now < session.staging_resumes else local
+    transports = [only] if only else session.pool.transports(size > SMALL_BYTES)
+    route = Route(transports, _header(operands, rows, layout), max(rows, 1), 1, made=now)
+    limits = transports[0].greeting or session.pool.greeting
+    if layout is None or limits is None:
+        return route
+
+    chunk_bytes, window = transports[0].chunking(size, staged, limits)
+    in_queue = limits.max_queue_bytes // _SHARE_OF_QUEUE // (2 * row_bytes + layout.inner_row_bytes)
+    if (step := max(min(chunk_bytes // row_bytes, in_queue), 1)) < rows:
+        step -= step % _TILE_ROWS if step > _TILE_ROWS else 0
+        window = max(
+            min(window, -(-rows // step), in_queue // step, limits.max_queue_calls // _SHARE_OF_QUEUE), 1
+        )
+        return Route(transports if only else session.pool.transports(window), route.header, step, window)
+    if size <= SMALL_BYTES and (only is local or only is None):
+        if len(layout.routes) >= _MOST_REUSED:
+            layout.routes.clear()
+        route.expires = min(now + _REUSED_SECONDS, attachment.due if attachment else float("inf"))
+        layout.routes[operands.route_key] = route
+    return route
+
+
+def _row_bytes(operands: Operands, layout: Layout | None) -> int:
+    """The larger of an input row and an output row. Top-k gives an int64 and a float32 for each place."""
+    output = (12 if operands.k else operands.output_dtype.itemsize) * layout.columns if layout else 1
+    return max(operands.input.shape[1] * operands.dtype.itemsize, output)
+
+
+def _header(operands: Operands, rows: int, layout: Layout | None) -> pb.Call:
+    columns = operands.input.shape[1]
+    return pb.Call(
+        method=operands.method,
+        layers=operands.layers,
+        versions=layout.versions if layout else operands.versions,
+        restartable=layout is not None,
+        dtype=codec.FLOAT_TYPES[operands.dtype],
+        rows=rows,
+        columns=columns,
+        payload_bytes=rows * columns * operands.dtype.itemsize,
+        output_dtype=codec.FLOAT_TYPES[operands.output_dtype],
+        k=operands.k,
+    )

@@ -1,0 +1,1 @@
+"""The ways to a server: gRPC streams, and shared memory."""

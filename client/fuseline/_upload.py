@@ -1,0 +1,89 @@
+"""A layer as the messages of the PutLayer RPC. The weight is read a few rows at a time, and never whole."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuseline import _arrays as arrays
+from fuseline import _codec as codec
+from fuseline import _framing as framing
+from fuseline._codec import Array
+from fuseline._operands import checked_name
+from fuseline.errors import InvalidArgumentError, ResourceExhaustedError
+from fuseline.v1 import fuseline_pb2 as pb
+
+_BLOCK_ELEMENTS = 1 << 21
+_MESSAGE_BYTES = 2 << 20
+_PRECISIONS = {"high": pb.PRECISION_HIGH, "fast": pb.PRECISION_FAST}
+
+
+@dataclass(frozen=True)
+class Upload:
+    name: str
+    weight: Any
+    bias: Any
+    epilogue: str
+    vectors: Mapping[str, Any] | None
+    precision: str
+    replace: bool
+
+    def requests(self, limit: int, progress: Callable[[int], object] | None) -> Iterator[bytes]:
+        """The serialised messages, each under `limit` bytes. Wrong arguments raise here, before the first."""
+        weight = self.weight
+        if len(getattr(weight, "shape", ())) != 2:
+            weight = arrays.to_numpy(weight, "the weight")
+            if weight.ndim == 1:
+                weight = weight[np.newaxis]
+        shape = tuple(map(int, weight.shape))
+        if len(shape) != 2 or 0 in shape:
+            raise InvalidArgumentError(f"expected a weight of shape (out, in) or (in,), got {shape}")
+        step = max(_BLOCK_ELEMENTS // shape[1], 1)
+        first = _converted(weight[0 : min(step, shape[0])], "the weight")
+        header = pb.PutLayerRequest(header=self._header(first.dtype, shape))
+        if header.ByteSize() > limit:
+            raise ResourceExhaustedError(
+                f"the bias and vectors take {header.ByteSize()} bytes, "
+                f"over the server's max-message-bytes of {limit}"
+            )
+        piece = min(_MESSAGE_BYTES, limit // 2)
+
+        def messages() -> Iterator[bytes]:
+            yield header.SerializeToString()
+            for start in range(0, shape[0], step):
+                block = (
+                    _converted(weight[start : min(start + step, shape[0])], "the weight") if start else first
+                )
+                data = codec.bytes_of(block)
+                for offset in range(0, len(data), piece):
+                    yield framing.pack(pb.PutLayerRequest(), [data[offset : offset + piece]], "weight_data")
+                    if progress is not None:
+                        progress(min(piece, len(data) - offset))
+
+        return messages()
+
+    def _header(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> pb.LayerHeader:
+        vectors = {} if self.vectors is None else self.vectors
+        if not isinstance(self.precision, str) or self.precision not in _PRECISIONS:
+            raise InvalidArgumentError(f"expected precision to be 'high' or 'fast', got {self.precision!r}")
+        if not isinstance(self.epilogue, str):
+            raise InvalidArgumentError(f"expected the epilogue to be a string, got {self.epilogue!r:.80}")
+        if not isinstance(vectors, Mapping) or not all(isinstance(name, str) for name in vectors):
+            raise InvalidArgumentError("expected vectors to be a mapping from names to arrays")
+        return pb.LayerHeader(
+            name=checked_name(self.name),
+            weight=pb.Tensor(dtype=codec.FLOAT_TYPES[dtype], shape=shape),
+            bias=None if self.bias is None else codec.encode(_converted(self.bias, "the bias")),
+            vectors={
+                name: codec.encode(_converted(v, f"the vector {name!r}")) for name, v in vectors.items()
+            },
+            epilogue=self.epilogue,
+            precision=_PRECISIONS[self.precision],
+            replace=bool(self.replace),
+        )
+
+
+def _converted(value: Any, what: str) -> Array:
+    array = arrays.to_numpy(value, what)
+    return codec.converted(array, arrays.wire_dtype(array.dtype))

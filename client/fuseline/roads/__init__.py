@@ -1,1 +1,0 @@
-"""How calls travel: on open streams, in chunks over several connections, or through shared memory."""

@@ -1,0 +1,66 @@
+"""A layer's version: a hash of what it computes, the same from a file and from an upload."""
+
+import json
+
+import torch
+import xxhash
+
+from fuseline_kernels import Epilogue
+from fuseline_server.catalog.spec import LayerSpec
+
+_BLOCK_BYTES = 64 << 20
+
+
+class VersionedWeight:
+    """A `WeightSource` that hashes rows as they pass, so that loading reads no file an extra time."""
+
+    def __init__(self, spec: LayerSpec) -> None:
+        self._spec = spec
+        self._hash = spec.weight_hash or xxhash.xxh3_64()
+        self._hashed_rows = spec.weight.shape[0] if spec.weight_hash else 0
+        self.shape = spec.weight.shape
+        self.dtype = spec.weight.dtype
+
+    def rows(self, start: int, stop: int) -> torch.Tensor:
+        block = self._spec.weight.rows(start, stop)
+        if start == self._hashed_rows:
+            block = _narrowed(block).contiguous()
+            self._hash.update(_raw(block))
+            self._hashed_rows += block.shape[0]
+        return block
+
+    def version(self) -> str:
+        """Hash whichever rows nobody has read, then the rest of the layer."""
+        spec = self._spec
+        out_features, in_features = self.shape
+        step = max(1, _BLOCK_BYTES // max(1, in_features * self.dtype.itemsize))
+        for start in range(self._hashed_rows, out_features, step):
+            self.rows(start, min(start + step, out_features))
+
+        names = sorted(spec.vectors)
+        description = [
+            spec.name,
+            out_features,
+            in_features,
+            str(torch.float32 if self.dtype == torch.float64 else self.dtype),
+            Epilogue(spec.epilogue, names).canonical,
+            spec.precision,
+            spec.bias is not None,
+            names,
+        ]
+        digest = self._hash.copy()
+        digest.update(json.dumps(description).encode())
+        for vector in (spec.bias, *(spec.vectors[name] for name in names)):
+            if vector is not None:
+                digest.update(_raw(vector.float().reshape(-1).expand(out_features)))
+        return digest.hexdigest()
+
+
+def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
+def _raw(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    # A lone element counts as contiguous whatever its stride, which a view as bytes refuses.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -1,0 +1,80 @@
+"""Calls whose chunks may reach several gateways: each counts once, and keeps its versions to its end."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from fuseline_server.telemetry.metrics import Metrics
+
+# How long a call with no chunk in the server keeps a replaced or deleted version for its next one.
+PATIENCE_SECONDS = 10.0
+# Rows that are still missing this long after the last chunk went to other replicas.
+_STRAGGLER_SECONDS = 1.0
+
+
+@dataclass
+class _Call:
+    began: float
+    seen: float = 0.0
+    models: tuple[int, ...] = ()
+    rows: int = 0
+    running: int = 0
+    last_seen: bool = False
+    counted: bool = False
+
+
+class ChunkedCalls:
+    def __init__(self, metrics: Metrics, most: int) -> None:
+        self._metrics, self._most = metrics, most
+        self._calls: OrderedDict[int, _Call] = OrderedDict()
+
+    def uses(self, model: int) -> bool:
+        """Whether a call under way may still send chunks for this model."""
+        lately = time.monotonic() - PATIENCE_SECONDS
+        return any(
+            model in call.models and not call.counted and (call.running or call.seen > lately)
+            for call in self._calls.values()
+        )
+
+    def chunk_started(self, key: int, models: tuple[int, ...], began: float) -> None:
+        call = self._find(key, began)
+        call.models, call.running = models, call.running + 1
+
+    def chunk_ended(
+        self,
+        key: int,
+        labels: tuple[str, str, str],
+        began: float,
+        started: bool,
+        rows: int,
+        total: int,
+        last: bool,
+    ) -> None:
+        """A call is counted at its first failure, or else once all its rows are answered."""
+        call, code = self._find(key, began), labels[2]
+        call.running -= started
+        if code == "ABORTED":  # it starts again
+            call.rows, call.last_seen = 0, False
+            return
+        call.rows += rows
+        call.last_seen |= last
+        if code != "OK" or call.rows >= total:
+            self._count(call, labels)
+        elif call.last_seen and not call.running:
+            asyncio.get_running_loop().call_later(_STRAGGLER_SECONDS, self._count, call, labels, call.seen)
+
+    def _count(
+        self, call: _Call, labels: tuple[str, str, str], unless_seen_since: float | None = None
+    ) -> None:
+        if not call.counted and unless_seen_since in (None, call.seen):
+            call.counted = True
+            self._metrics.record(*labels, call.seen - call.began)
+
+    def _find(self, key: int, began: float) -> _Call:
+        call = self._calls.setdefault(key, _Call(began))
+        call.seen = time.monotonic()
+        self._calls.move_to_end(key)
+        if len(self._calls) > self._most:
+            self._calls.popitem(last=False)
+        return call

@@ -1,0 +1,60 @@
+"""The CPU as a `Device`: each step is done when it returns."""
+
+import ctypes
+import os
+import platform
+import time
+
+import torch
+
+from fuseline._codec import Array
+from fuseline_server.engine.device import Stream
+
+
+class CpuStream:
+    def __init__(self) -> None:
+        self._times: dict[int, float] = {}
+
+    def enter(self) -> None:
+        pass
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    download = upload
+
+    def mark(self, point: int) -> None:
+        self._times[point] = time.perf_counter()
+
+    def ended(self) -> bool:
+        return True
+
+    def seconds(self, start: int, stop: int) -> float:
+        return self._times[stop] - self._times[start]
+
+
+class CpuDevice:
+    def __init__(self) -> None:
+        self.torch_device = torch.device("cpu")
+        self.name = f"{platform.machine()} CPU"
+        self.kernel_path = "cpu"
+        self.total_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.batch_products = 1 << 32
+
+    def new_stream(self, priority: int) -> Stream:
+        return CpuStream()
+
+    def borrow(self, size: int) -> torch.Tensor | None:
+        return None
+
+    def pin(self, region: Array) -> None:
+        pass
+
+    def unpin(self, region: Array) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def trim(self) -> None:
+        pass

@@ -1,0 +1,173 @@
+"""The server's life: load, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import secrets
+import signal
+import sys
+import time
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from io import FileIO
+
+import uvloop
+
+from fuseline import __version__
+from fuseline_server import catalog, port
+from fuseline_server.access import Access
+from fuseline_server.catalog.spec import LayerSpec
+from fuseline_server.engine.devices import open_device
+from fuseline_server.engine.engine import Engine, EngineService
+from fuseline_server.engine.listener import Listener
+from fuseline_server.engine.regions import shared_file
+from fuseline_server.engine.supervisor import Supervisor
+from fuseline_server.errors import ServerError, StartupError
+from fuseline_server.ledger import ENGINE, LEDGER_BYTES, Ledger
+from fuseline_server.messages import Boot, Setup, Stage
+from fuseline_server.settings import Settings
+from fuseline_server.telemetry.endpoint import serve_metrics
+from fuseline_server.telemetry.metrics import Metrics
+from fuseline_server.telemetry.processes import FamilyCollector
+from fuseline_server.tls import read_certificates
+
+logger = logging.getLogger(__name__)
+
+# A scrape waits no longer for a busy gateway, whose counts are then in the next.
+_COUNTS_SECONDS = 1.0
+
+
+def check(settings: Settings) -> int:
+    specs = catalog.discover(settings.files, settings.only, settings.config)
+    if settings.state_dir is not None:
+        specs += catalog.StateFolder.read(settings.state_dir, {spec.name for spec in specs})
+    report = catalog.report(specs)
+    with suppress(BrokenPipeError):  # as under `| head`
+        print(report, flush=True)
+    return 0
+
+
+def serve(settings: Settings) -> int:
+    """Run until a signal (0) or the loss of the device (1)."""
+    # The runner needs the GIL for microseconds at a time, and by default may wait 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    # Not uvloop.run, which would wait for threads that may be stuck in a lost GPU.
+    return uvloop.new_event_loop().run_until_complete(_Server().run(settings))
+
+
+class _Server:
+    async def run(self, settings: Settings) -> int:
+        access, certificates = Access(settings), read_certificates(settings)
+        specs = catalog.discover(settings.files, settings.only, settings.config)
+        state = None if settings.state_dir is None else catalog.StateFolder(settings.state_dir)
+        if state is not None:
+            specs += state.load({spec.name for spec in specs})
+        device = open_device(settings.device)
+
+        self._loop, self._stage, self._lost = asyncio.get_running_loop(), Stage.STARTING, asyncio.Event()
+        self._ledger_file = shared_file("ledger", LEDGER_BYTES)
+        self._ledger, metrics = Ledger(self._ledger_file, ENGINE, settings), Metrics()
+        gateways = self._gateways = Supervisor(settings.front_ends, self._ledger)
+        engine = Engine(settings, device, state, self._ledger, metrics, gateways.broadcast, self._lose)
+        self._engine = engine
+        metrics.describe_device(__version__, device.torch_device, device.name, device.kernel_path)
+        self._watch(metrics)
+
+        signalled = asyncio.Event()
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(signal_number, signalled.set)
+        endings = [asyncio.create_task(event.wait()) for event in (signalled, self._lost)]
+        async with AsyncExitStack() as stack:
+            number = stack.enter_context(port.reserved(settings))
+            metrics_port = serve_metrics(metrics, settings.metrics_host, settings.metrics_port)
+            server_id, listener = secrets.token_hex(8), Listener(metrics, gateways.hand_over)
+            if settings.max_shared_memory_bytes:
+                stack.enter_context(listener.listening(settings.socket_dir, server_id))
+            theirs = replace(settings, port=number, busy_poll=engine.busy_poll)
+            self._setup = Setup(theirs, server_id, engine.device_info, access, certificates)
+            stack.callback(asyncio.create_task(engine.runner.run(self._lose)).cancel)
+            stack.push_async_callback(gateways.stop)
+            await gateways.start(self._boot, engine.runner.connect, partial(EngineService, engine, listener))
+            logger.info(
+                "listening", extra={"host": settings.host, "port": number, "metrics_port": metrics_port}
+            )
+
+            loading = asyncio.create_task(self._load(specs))
+            await asyncio.wait([loading, *endings], return_when=asyncio.FIRST_COMPLETED)
+            if not loading.cancel() and not self._lost.is_set():
+                loading.result()
+                # What exists now lives as long as the process, and full collections need not walk it.
+                gc.collect()
+                gc.freeze()
+                await self._enter(Stage.SERVING)
+                counts = {"layers": len(engine.registry.served), "gateways": settings.front_ends}
+                logger.info("serving", extra={"port": number, **counts})
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                await self._drain(settings, lost=endings[1])
+        logger.info("stopped")
+        return int(self._lost.is_set())
+
+    def _boot(self, slot: int, runs: FileIO) -> Boot:
+        registry = self._engine.registry
+        served, unnamed = list(registry.served.values()), list(registry.unnamed.values())
+        return Boot(self._setup, slot, self._ledger_file, runs, self._stage, served, unnamed)
+
+    def _watch(self, metrics: Metrics) -> None:
+        def fetch_counts() -> None:
+            fetching = asyncio.run_coroutine_threadsafe(self._gateways.broadcast("report_counts"), self._loop)
+            with suppress(TimeoutError):
+                fetching.result(_COUNTS_SECONDS)
+            fetching.cancel()
+
+        metrics.refresh = fetch_counts
+        metrics.registry.register(FamilyCollector(self._gateways.pids))
+        metrics.gateways.set_function(self._gateways.listening)
+        metrics.queue_depth.set_function(lambda: sum(self._ledger.calls))
+        metrics.queue_bytes.set_function(lambda: sum(self._ledger.bytes))
+        metrics.queue_limit_bytes.set(self._ledger.max_bytes)
+        metrics.shared_memory_bytes.set_function(lambda: self._engine.regions.client_bytes)
+
+    async def _enter(self, stage: Stage) -> None:
+        self._stage = stage
+        await self._gateways.broadcast("enter", stage)
+        self._engine.metrics.ready.set(stage in (Stage.SERVING, Stage.LEAVING))
+
+    async def _load(self, specs: list[LayerSpec]) -> None:
+        # Taken off the list as they load, since each keeps its file open.
+        while specs:
+            spec, started = specs.pop(0), time.monotonic()
+            try:
+                info = await self._engine.registry.load(spec)
+            except ServerError as error:
+                raise StartupError(str(error)) from None
+            fields = {"layer": spec.name, "version": info.version, "resident_bytes": info.resident_bytes}
+            fields["seconds"] = round(time.monotonic() - started, 2)
+            logger.info("loaded %s", catalog.describe(spec), extra=fields)
+        await self._engine.loader.trim()
+
+    async def _drain(self, settings: Settings, lost: asyncio.Task[bool]) -> None:
+        async def finish(stage: Stage, delay: float = 0.0) -> None:
+            if delay:
+                await self._enter(Stage.LEAVING)
+                await asyncio.sleep(delay)
+            await self._enter(stage)
+            await self._gateways.broadcast("drain")
+
+        logger.info("draining", extra={"calls": sum(self._ledger.calls)})
+        if not lost.done():
+            draining = asyncio.create_task(finish(Stage.DRAINING, settings.drain_delay))
+            seconds = settings.drain_delay + settings.drain_timeout
+            await asyncio.wait([draining, lost], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if draining.cancel() and not lost.done():
+                logger.warning("stopping with calls still open", extra={"calls": sum(self._ledger.calls)})
+        if lost.done():
+            # Without a device every call has its answer already, and only needs to be sent.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(finish(Stage.LOST), 1.0)
+
+    def _lose(self, cause: BaseException) -> None:
+        """On any thread."""
+        if not self._lost.is_set():
+            logger.critical("the device can no longer be used", exc_info=cause)
+            self._loop.call_soon_threadsafe(self._lost.set)

@@ -1,0 +1,90 @@
+"""An upload in the engine's process, from its header to its commit."""
+
+import asyncio
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fuseline_kernels import Epilogue, EpilogueError
+from fuseline_server.catalog.spec import LayerSpec
+from fuseline_server.engine.loader import Loader
+from fuseline_server.engine.registry import Registry
+from fuseline_server.engine.spool import Spool
+from fuseline_server.errors import InvalidRequest, LimitExceeded
+from fuseline_server.messages import LayerHeader
+from fuseline_server.models.model import ModelInfo
+
+_UPLOADS_AT_ONCE = 8
+
+
+class Uploads:
+    def __init__(self, registry: Registry, loader: Loader, folder: Path | None, memory: int) -> None:
+        self.registry, self.loader, self.folder, self.memory = registry, loader, folder, memory
+        self.places = asyncio.Semaphore(_UPLOADS_AT_ONCE)
+
+
+class Upload:
+    """Its steps come in order, and `close` after any of them."""
+
+    def __init__(self, uploads: Uploads) -> None:
+        self._uploads = uploads
+        self._has_place = False
+        self._spool: Spool | None = None
+        self._step = asyncio.Lock()
+
+    async def wait_for_turn(self) -> None:
+        async with self._step:
+            self._has_place = await self._uploads.places.acquire()
+
+    async def begin(self, header: LayerHeader) -> None:
+        """Refuse what can be refused now, so that a slip does not cost a long upload."""
+        uploads, name = self._uploads, header.name
+        _check_epilogue(header)
+        if (size := 2 * math.prod(header.shape)) > uploads.memory:
+            raise LimitExceeded(
+                f"layer '{name}' would take {size} bytes, but the device's memory is {uploads.memory}"
+            )
+        uploads.registry.check_put(name, header.replace)
+        spool = self._spool = Spool(header.shape, getattr(torch, header.dtype), uploads.folder)
+        bias = None if header.bias is None else _vector(header.bias)
+        vectors = {key: _vector(data) for key, data in header.vectors.items()}
+        self._replace = header.replace
+        self._spec = LayerSpec(
+            name, spool, bias, vectors, header.epilogue, header.precision, weight_hash=spool.hash
+        )
+        await uploads.loader.open(spool)
+
+    async def append(self, data: memoryview) -> None:
+        if self._spool is not None:
+            await asyncio.to_thread(self._spool.append, data)
+
+    async def commit(self) -> ModelInfo:
+        async with self._step:
+            return await self._uploads.registry.put(self._spec, self._replace)
+
+    async def close(self) -> None:
+        async with self._step:
+            if self._has_place:
+                self._uploads.places.release()
+            if self._spool is not None:
+                await asyncio.to_thread(self._spool.close)  # deleting a large file takes a while
+                if self._spool.borrowed:
+                    await self._uploads.loader.trim()
+
+
+def _check_epilogue(header: LayerHeader) -> None:
+    try:
+        uses_input = Epilogue(header.epilogue, list(header.vectors)).uses_input
+    except EpilogueError as error:
+        raise InvalidRequest(str(error)) from None
+    out_features, in_features = header.shape
+    if uses_input and in_features != out_features:
+        raise InvalidRequest(
+            f"the epilogue reads x, which needs in = out, but in is {in_features} and out is {out_features}"
+        )
+
+
+def _vector(data: bytes) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.float32).copy())

@@ -1,0 +1,1 @@
+"""The RPCs of `fuseline.v1.Fuseline`."""

@@ -1,0 +1,103 @@
+"""The service's table of RPCs, and those that list and change layers or describe the server."""
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+
+from fuseline import __version__
+from fuseline import _codec as codec
+from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_server.gateway.dispatcher import Dispatcher
+from fuseline_server.gateway.native import unary, upload
+from fuseline_server.gateway.native.stream import Stream
+from fuseline_server.gateway.rpc import Rpc, Rpcs
+from fuseline_server.models.model import ModelInfo, Operation
+from fuseline_server.models.plan import MAX_CHAIN_LAYERS
+
+SERVICE: str = pb.DESCRIPTOR.services_by_name["Fuseline"].full_name
+
+# A balancer sees only new streams, so no stream may last.
+_STREAM_SECONDS = 10.0
+
+
+def add_native(rpcs: Rpcs, dispatcher: Dispatcher) -> None:
+    handlers = {op.value: rpcs.unary(op, partial(unary.call, dispatcher, op)) for op in Operation}
+    handlers["Stream"] = rpcs.stream("Stream", partial(_stream, dispatcher, Counter()))
+    for name, behaviour, writes in (
+        ("PutLayer", _put_layer, True),
+        ("DeleteLayer", _delete_layer, True),
+        ("ListLayers", _list_layers, False),
+        ("ServerInfo", _server_info, False),
+    ):
+        handlers[name] = rpcs.unary(name, behaviour, writes=writes)
+    rpcs.add(SERVICE, handlers)
+
+
+async def _stream(dispatcher: Dispatcher, streams_by_peer: Counter[str], rpc: Rpc) -> None:
+    gateway, peer = rpc.gateway, rpc.context.peer()
+    gateway.check_serving()
+    streams_by_peer[peer] += 1
+    try:
+        crowded = gateway.ledger.crowded(len(streams_by_peer))
+        stream = Stream(dispatcher, gateway.settings.max_message_bytes, crowded=crowded)
+        if not await stream.run(rpc.context.read, rpc.context.write, _STREAM_SECONDS):
+            rpc.cut_off()
+    finally:
+        streams_by_peer[peer] -= 1
+        if not streams_by_peer[peer]:
+            del streams_by_peer[peer]
+        gateway.ledger.crowded(len(streams_by_peer))
+
+
+async def _put_layer(rpc: Rpc) -> pb.PutLayerResponse:
+    return pb.PutLayerResponse(layer=_describe(await upload.receive(rpc)))
+
+
+async def _delete_layer(rpc: Rpc) -> pb.DeleteLayerResponse:
+    rpc.layer = (await rpc.read_first(pb.DeleteLayerRequest)).name
+    await rpc.gateway.engine.call("delete_layer", rpc.layer[:1024])
+    return pb.DeleteLayerResponse()
+
+
+async def _list_layers(rpc: Rpc) -> pb.ListLayersResponse:
+    await rpc.read_first(pb.ListLayersRequest)
+    return pb.ListLayersResponse(layers=map(_describe, rpc.gateway.catalog.listing()))
+
+
+async def _server_info(rpc: Rpc) -> pb.ServerInfoResponse:
+    request = await rpc.read_first(pb.ServerInfoRequest)
+    setup, settings = rpc.gateway.setup, rpc.gateway.settings
+    response = pb.ServerInfoResponse(
+        version=__version__,
+        server_id=setup.server_id,
+        device=setup.device.device,
+        device_name=setup.device.name,
+        kernel_path=setup.device.kernel_path,
+        writable=setup.access.writable,
+        limits=pb.Limits(
+            max_message_bytes=settings.max_message_bytes,
+            max_queue_bytes=settings.max_queue_bytes,
+            max_queue_calls=settings.max_queue_calls,
+            max_top_k=setup.device.capacity.max_top_k,
+            max_chain_layers=MAX_CHAIN_LAYERS,
+            max_shared_bytes=settings.max_shared_memory_bytes,
+        ),
+    )
+    if request.want_ticket and settings.max_shared_memory_bytes:
+        response.socket_path, response.ticket = await rpc.gateway.engine.call("offer_ticket")
+    return response
+
+
+def _describe(info: ModelInfo) -> pb.Layer:
+    return pb.Layer(
+        name=info.name,
+        version=info.version,
+        in_features=info.in_features,
+        out_features=info.out_features,
+        dtype=codec.FLOAT_TYPES[np.dtype(info.dtype)],
+        epilogue=info.epilogue,
+        precision=pb.PRECISION_FAST if info.precision == "fast" else pb.PRECISION_HIGH,
+        resident_bytes=info.resident_bytes,
+        origin=info.origin,
+    )

@@ -1,0 +1,57 @@
+"""MatVec, DenseLayer and TopK as plain unary RPCs."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from google.protobuf.message import Message
+
+from fuseline import _codec as codec
+from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_server.errors import InvalidRequest
+from fuseline_server.gateway.arrays import ArrayCall
+from fuseline_server.gateway.dispatcher import Dispatcher
+from fuseline_server.gateway.native.tensors import MAX_VALUES, decode
+from fuseline_server.gateway.rpc import Rpc
+from fuseline_server.models.model import Operation
+
+_RequestMessage: TypeAlias = pb.MatVecRequest | pb.DenseLayerRequest | pb.TopKRequest
+
+_MESSAGES: dict[Operation, tuple[type[_RequestMessage], Callable[..., Message], tuple[str, ...]]] = {
+    Operation.MATVEC: (pb.MatVecRequest, pb.MatVecResponse, ("output",)),
+    Operation.DENSE: (pb.DenseLayerRequest, pb.DenseLayerResponse, ("output",)),
+    Operation.TOP_K: (pb.TopKRequest, pb.TopKResponse, ("indices", "values")),
+}
+# What a reply's versions, shapes and times may add to its tensors.
+_REPLY_ROOM = 1024
+
+
+async def call(dispatcher: Dispatcher, operation: Operation, rpc: Rpc) -> Message:
+    request_kind, response_kind, fields = _MESSAGES[operation]
+    dispatcher.expect()
+    message = await rpc.read_first(request_kind)
+    rpc.layer = message.layer
+    if not message.HasField("input"):
+        raise InvalidRequest("expected an input tensor, got none")
+    names = (rpc.layer,) if isinstance(message, pb.MatVecRequest) else (rpc.layer, *message.then[:])
+    options = (0, message.k) if isinstance(message, pb.TopKRequest) else (message.output_dtype, 0)
+    as_values, limit = codec.uses_values(tensor := message.input), rpc.gateway.settings.max_message_bytes
+    x = decode(tensor) if as_values else codec.decode_bytes(tensor)
+    work = ArrayCall(rpc, operation, names, message.versions[:], x, *options)
+    del message, tensor, x
+    # As numbers, 16-bit outputs double in size.
+    await work.compute(dispatcher, min(4 * MAX_VALUES, limit // 3) if as_values else limit - _REPLY_ROOM)
+    job = work.job
+    response = response_kind(
+        versions=job.plan.versions, queue_seconds=job.queue_seconds, compute_seconds=job.compute_seconds
+    )
+    for index, field in enumerate(fields):
+        tensor = getattr(response, field)
+        if as_values:
+            tensor.CopyFrom(codec.encode(work.arrays()[index], as_values=True))
+        else:
+            tensor.dtype, tensor.data = (
+                codec.DATA_TYPES[job.plan.output_dtypes[index]],
+                bytes(job.outputs[index]),
+            )
+            tensor.shape.extend(work.shape)
+    return response

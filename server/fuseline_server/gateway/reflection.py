@@ -1,0 +1,25 @@
+"""Server reflection, for grpcurl and the like, behind the same token as everything else."""
+
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+
+from fuseline_server.gateway.rpc import Rpc, Rpcs, parse
+
+
+def add_reflection(rpcs: Rpcs, services: Iterable[str]) -> None:
+    servicer: Any = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
+
+    async def requests(rpc: Rpc) -> AsyncIterator[ServerReflectionRequest]:
+        while isinstance(data := await rpc.context.read(), bytes):
+            yield parse(ServerReflectionRequest, data)
+
+    async def reflect(rpc: Rpc) -> None:
+        async for response in servicer.ServerReflectionInfo(requests(rpc), rpc.context):
+            await rpc.context.write(response.SerializeToString())
+
+    rpcs.add(
+        reflection.SERVICE_NAME, {"ServerReflectionInfo": rpcs.stream("Reflection", reflect, drained=False)}
+    )

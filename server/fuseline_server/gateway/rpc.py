@@ -1,0 +1,183 @@
+"""What all RPCs have in common: their limit, the token, reading, the status, and callers who do not read."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from fuseline_server.errors import Cancelled, InvalidRequest
+from fuseline_server.gateway.gateway import Gateway
+from fuseline_server.gateway.scope import CallScope
+
+logger = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Message)
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+Task: TypeAlias = asyncio.Task[Any]
+
+# Requests are read a few at a time. The rest wait in their senders, held back by HTTP/2 flow control.
+_READS_AT_ONCE = 16
+# A sender slower than this goes on without its place, so that it cannot hold up the others.
+_PATIENCE_SECONDS = 0.5
+_SWEEP_SECONDS = 2.0
+
+# gRPC looks a method up in a task that lasts until the RPC has closed, and runs the handler in another.
+_OWNER: contextvars.ContextVar[Task] = contextvars.ContextVar("owner")
+
+
+class Rpc(CallScope):
+    def __init__(self, rpcs: "Rpcs", method: str, context: Context) -> None:
+        super().__init__(rpcs.gateway, method, context.time_remaining())
+        self.context, self._rpcs = context, rpcs
+
+    async def read_bytes(self) -> bytes | None:
+        """The next message, or None if the client has sent its last."""
+        if isinstance(data := await self.context.read(), bytes):
+            return data
+        # A caller that has left, or whose message gRPC refused as too large, reads like one that has
+        # finished. Only sending something tells them apart.
+        try:
+            await self.context.send_initial_metadata(())
+        except Exception:
+            raise Cancelled("the caller has gone") from None
+        return None
+
+    async def read_first(self, kind: type[M]) -> M:
+        self.gateway.check_serving()
+        rpcs = self._rpcs
+        if len(rpcs.reading) >= _READS_AT_ONCE or rpcs.line.locked():
+            await rpcs.wait_for_place()
+        rpcs.reading[self] = time.monotonic()
+        try:
+            data = await self.read_bytes()
+        finally:
+            rpcs.reading.pop(self, None)
+            if rpcs.line.locked():
+                rpcs.place_freed.set()
+        if data is None:
+            raise InvalidRequest(f"expected a {kind.DESCRIPTOR.name} message, got none")
+        return parse(kind, data)
+
+    def cut_off(self) -> None:
+        """End the RPC at once. A status would wait behind what the caller has not read, and keep that."""
+        _OWNER.get().cancel()
+        raise asyncio.CancelledError
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the request is not a valid {kind.DESCRIPTOR.name} message") from None
+
+
+class Rpcs(grpc.GenericRpcHandler):
+    """Every handler takes a stream, which is the same on the wire as one request. gRPC would otherwise read
+    a whole request into memory before anything could refuse it.
+    """
+
+    def __init__(self, gateway: Gateway) -> None:
+        self.gateway = gateway
+        self.reading: dict[Rpc, float] = {}
+        self.line, self.place_freed = asyncio.Lock(), asyncio.Event()
+        self.open: set[Task] = set()
+        """What a drain waits for."""
+        self._handlers: dict[str, Any] = {}
+        self._unsent: dict[Task, tuple[Task | None, int, float]] = {}
+        self._sweeping = False
+
+    def add(self, service: str, handlers: Mapping[str, Any]) -> None:
+        self._handlers.update({f"/{service}/{name}": handler for name, handler in handlers.items()})
+
+    def service(self, handler_call_details: Any) -> Any:
+        if task := asyncio.current_task():
+            _OWNER.set(task)
+        return self._handlers.get(handler_call_details.method)
+
+    def unary(
+        self, method: str, behaviour: Callable[[Rpc], Awaitable[Message]], *, writes: bool = False
+    ) -> Any:
+        """A handler with one reply, which is counted as `method`."""
+
+        async def handle(_: object, context: Context) -> bytes:
+            with Rpc(self, method, context) as rpc:
+                self._begin(rpc, writes, drained=True)
+                reply = (await behaviour(rpc)).SerializeToString()
+            if rpc.code is not grpc.StatusCode.OK:
+                reply = b""
+                await _refuse(rpc)
+            self._hold_until_sent(len(reply))
+            return reply
+
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    def stream(
+        self, method: str, behaviour: Callable[[Rpc], Awaitable[None]], *, drained: bool = True
+    ) -> Any:
+        """A handler that writes its own replies. It is counted only if it fails."""
+
+        async def handle(_: object, context: Context) -> None:
+            with Rpc(self, method, context) as rpc:
+                rpc.counts_success = False
+                self._begin(rpc, False, drained)
+                await behaviour(rpc)
+            if rpc.code is not grpc.StatusCode.OK:
+                await _refuse(rpc)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def wait_for_place(self) -> None:
+        async with self.line:
+            while len(self.reading) >= _READS_AT_ONCE:
+                oldest, since = next(iter(self.reading.items()))
+                self.place_freed.clear()
+                try:
+                    await asyncio.wait_for(
+                        self.place_freed.wait(), since + _PATIENCE_SECONDS - time.monotonic()
+                    )
+                except TimeoutError:
+                    self.reading.pop(oldest, None)
+
+    def _begin(self, rpc: Rpc, writes: bool, drained: bool) -> None:
+        access, owner = self.gateway.setup.access, _OWNER.get()
+        if writes or access.needs_token:
+            (access.check_write if writes else access.check_read)(rpc.context.invocation_metadata())
+        self.gateway.ledger.open_stream()
+        owner.add_done_callback(self._closed)
+        if drained:
+            self.open.add(owner)
+
+    def _closed(self, owner: Task) -> None:
+        self.open.discard(owner)
+        self.gateway.ledger.close_stream()
+        if unsent := self._unsent.pop(owner, None):
+            self.gateway.ledger.charge(-unsent[1])
+
+    def _hold_until_sent(self, size: int) -> None:
+        if not (owner := _OWNER.get()).done():
+            self._unsent[owner] = asyncio.current_task(), size, time.monotonic()
+            self.gateway.ledger.charge(size)
+            if not self._sweeping:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        for owner, (handler, size, since) in self._unsent.items():
+            if self.gateway.ledger.overdue(size, now - since):
+                # gRPC cancels the RPC, and frees the reply, once no task refers to it.
+                for task in filter(None, (owner, handler)):
+                    task.cancel()
+        self._sweeping = bool(self._unsent)
+        if self._sweeping:
+            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep, context=contextvars.Context())
+
+
+async def _refuse(rpc: Rpc) -> None:
+    """With a status alone, and no headers before it, so that gRPC's own retry policy may try again."""
+    logger.debug("call failed", extra={"method": rpc.method, "code": rpc.code.name, "cause": rpc.message})
+    await rpc.context.abort(rpc.code, rpc.message)

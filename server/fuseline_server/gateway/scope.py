@@ -1,0 +1,93 @@
+"""`CallScope`: the life of one call, or of one chunk of a call, whichever protocol brought it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Self
+
+from grpc import StatusCode
+
+from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_server.errors import Cancelled
+from fuseline_server.gateway.buffers import Buffer
+from fuseline_server.gateway.gateway import Gateway
+from fuseline_server.gateway.status import status_of
+from fuseline_server.telemetry.series import NO_LAYER
+
+# A gateway that is killed takes with it the counts of at most so long.
+_REPORT_SECONDS = 2.0
+
+
+class CallScope:
+    """Leaving it settles everything, exactly once: the buffers, the charge, the status and the count.
+
+    An exception inside does not pass: it becomes `code` and `message`. Only a task's cancellation goes on.
+    A call that ends after its deadline or its cancellation has failed, even if its answer is ready.
+    """
+
+    code, message = StatusCode.OK, ""
+    layer = ""
+    """What the call is counted under, once that is known and if it is being served."""
+    chunk: pb.Chunk | None = None
+    rows = 0
+    counts_success = True
+    """False for a stream, whose calls are counted each by itself."""
+    cancelled = False
+    on_cancel: Callable[[], object] | None = None
+    _charge: int | None = None
+
+    def __init__(self, gateway: Gateway, method: str, seconds: float | None) -> None:
+        self.gateway, self.method = gateway, method
+        self.started = time.monotonic()
+        self.deadline = math.inf if seconds is None else self.started + seconds
+        self._buffers: tuple[Buffer, ...] = ()
+
+    def admit(self, size: int, models: tuple[int, ...]) -> None:
+        self.gateway.ledger.admit(size)
+        self._charge = size
+        if self.chunk is not None:
+            self.gateway.engine.notify("chunk_started", self.chunk.key, models, self.started)
+
+    def hold(self, buffer: Buffer) -> None:
+        buffer.hold()
+        self._buffers += (buffer,)
+
+    def cancel(self) -> None:
+        """Withdraw the rows that have not started. The call ends once the engine has let go of them."""
+        self.cancelled = True
+        if self.on_cancel is not None:
+            self.on_cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        now, gateway, code, self.on_cancel = time.monotonic(), self.gateway, "OK", None
+        for buffer in self._buffers:
+            buffer.release()
+        if self._charge is not None:
+            gateway.ledger.release(self._charge)
+        if error is not None or self.cancelled or now > self.deadline or self.message:
+            code = self._fail(error, now)
+        labels = (self.method, self.layer if self.layer in gateway.catalog.served else NO_LAYER, code)
+        if (chunk := self.chunk) is not None:
+            if self.rows or chunk.last or code != "OK":
+                progress = (self._charge is not None, self.rows, chunk.total_rows, chunk.last)
+                gateway.engine.notify("chunk_ended", chunk.key, labels, self.started, *progress)
+        # An aborted call starts again, and is counted when it ends.
+        elif code != "ABORTED" and (self.counts_success or code not in ("OK", "CANCELLED")):
+            if not gateway.counts.calls:
+                asyncio.get_running_loop().call_later(_REPORT_SECONDS, gateway.report_counts)
+            gateway.counts.calls[labels].observe(now - self.started)
+        return isinstance(error, Exception)
+
+    def _fail(self, error: BaseException | None, now: float) -> str:
+        if error is not None or not self.message:
+            self.code, self.message = status_of(error or Cancelled("the call was cancelled"))
+        if isinstance(error, Exception):
+            error.__traceback__ = error.__context__ = None  # their frames hold the request
+        # A client cancels a call whose time is up, and its clock runs a little ahead of this one.
+        if self.code is StatusCode.CANCELLED and now + 0.02 + (now - self.started) / 50 > self.deadline:
+            self.code, self.message = StatusCode.DEADLINE_EXCEEDED, "the call's deadline has passed"
+        return self.code.name

@@ -1,0 +1,58 @@
+"""`Model`: what a name stands for."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Operation(enum.StrEnum):
+    """What to compute. The value is the `method` label of the metrics, whichever protocol asked."""
+
+    MATVEC = "MatVec"
+    DENSE = "DenseLayer"
+    TOP_K = "TopK"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """All that a gateway needs in order to check, charge and describe a model."""
+
+    id: int
+    """Names this version to the engine. No other model ever has it."""
+    name: str
+    version: str
+    origin: str
+    in_features: int
+    out_features: int
+    dtype: str
+    epilogue: str
+    precision: str
+    resident_bytes: int
+    row_products: int
+    """The multiplications that one row takes."""
+    top_k_row_bytes: int
+    """The device memory that one row of a top-k takes while it is ranked."""
+
+
+class Model(Protocol):
+    """A resident map from rows to rows. It never changes: a new version is a new `Model`.
+
+    A row's bits depend on its values and on `few` alone, never on the other rows of its batch.
+    """
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    def bind(
+        self, operation: Operation, x: "Tensor", outputs: "Sequence[Tensor]", workspace: "Tensor", few: bool
+    ) -> Callable[[], object]:
+        """A function that queues one batch on the current stream, and may be called for many.
+
+        It reads `x` and fills `outputs`: the result, or top-k's indices and values. It may overwrite
+        `workspace`, and keeps no other memory between calls. `few` says that each row belongs to a call
+        of few rows, which takes another kernel. If it raises, the batch is tried again in smaller ones.
+        """

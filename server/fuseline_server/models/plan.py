@@ -1,0 +1,147 @@
+"""What a kind of call computes and costs. Calls with the same plan can share a batch."""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+from fuseline import _codec as codec
+from fuseline_server.errors import InvalidRequest, LimitExceeded
+from fuseline_server.models.model import ModelInfo, Operation
+
+MAX_CHAIN_LAYERS = 16
+# The operation, the input's and the output's DataType, `few`, k, and the models' ids, padded with zeros.
+KEY = struct.Struct(f"<BBB?I{MAX_CHAIN_LAYERS}I")
+_OPERATIONS = tuple(Operation)
+
+# (bytes, rows): a batch may grow to so many bytes in order to reach so many rows. 16 MiB keeps the
+# copies short, 512 rows fill the tensor cores, and 64 rows share one pass over the weights.
+_BATCH_BOUNDS = ((16 << 20, 1 << 16), (64 << 20, 512), (256 << 20, 64))
+_TILE_ROWS = 128
+_QUICK_ROW_PRODUCTS = 1 << 28
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the engine can take, as the gateways know it too."""
+
+    few_rows: int
+    """Calls of up to so many rows take the kernels that are bound by reading the weights."""
+    max_top_k: int
+    batch_products: int
+    """About how many multiplications a batch may hold before other models have waited too long."""
+    queue_bytes: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The part of the queue that one batch may take for its intermediates and scores."""
+        return self.queue_bytes // 4
+
+
+class Plan:
+    """A gateway and the engine each build their own, and `key` carries it from one to the other."""
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        models: Sequence[ModelInfo],
+        operation: Operation,
+        input_type: int,
+        output_type: int,
+        few: bool,
+        k: int,
+    ) -> None:
+        """Checks all that does not depend on a call's shape."""
+        _check(capacity, models, operation, input_type, output_type, k)
+        self.operation, self.few, self._queue_bytes = operation, few, capacity.queue_bytes
+        self.name = models[0].name
+        self.ids = tuple(model.id for model in models)
+        self.versions = tuple(model.version for model in models)
+        padding = (0,) * (MAX_CHAIN_LAYERS - len(models))
+        self.key = KEY.pack(
+            _OPERATIONS.index(operation), input_type, output_type, few, k, *self.ids, *padding
+        )
+
+        self.in_features = models[0].in_features
+        self.input_dtype = codec.numpy_dtype(input_type)
+        self.input_row_bytes = self.in_features * self.input_dtype.itemsize
+        self.width, self.output_dtypes = models[-1].out_features, [codec.numpy_dtype(output_type)]
+        self.scratch_row_bytes = sum(4 * model.out_features for model in models[:-1])
+        if operation is Operation.TOP_K:
+            # The indices go first, where they are aligned.
+            self.width, self.output_dtypes = k, [codec.INT64, codec.FLOAT32]
+            self.scratch_row_bytes += models[-1].top_k_row_bytes
+        if self.scratch_row_bytes > capacity.queue_bytes:
+            raise LimitExceeded(
+                f"one row needs {self.scratch_row_bytes} bytes of workspace, but the whole queue holds "
+                f"{capacity.queue_bytes} (--max-queue-bytes)"
+            )
+        self.output_row_sizes = [self.width * dtype.itemsize for dtype in self.output_dtypes]
+        self.output_row_bytes = sum(self.output_row_sizes)
+        self.row_bytes = max(self.input_row_bytes, self.output_row_bytes)
+
+        products = sum(model.row_products for model in models)
+        self.quick = few and products <= _QUICK_ROW_PRODUCTS
+        """Whether its batches are so short that they should overtake others, and be waited for awake."""
+        widest = max(self.output_row_bytes, *(4 * model.in_features for model in models))
+        rows = min(
+            max(min(size // widest, count) for size, count in _BATCH_BOUNDS),
+            max(capacity.few_rows, capacity.batch_products // products),
+            capacity.scratch_bytes // self.scratch_row_bytes if self.scratch_row_bytes else 1 << 16,
+            4 * capacity.few_rows if few else 1 << 16,
+        )
+        self.batch_rows = rows - rows % _TILE_ROWS if rows > _TILE_ROWS else max(rows, 1)
+
+    def wrong_shape(self, shape: tuple[int, ...]) -> InvalidRequest:
+        width = self.in_features
+        expected = f"({width},) or ({width}, 1)" if self.operation is Operation.MATVEC else f"(..., {width})"
+        return InvalidRequest(f"layer '{self.name}' expects an input of shape {expected}, got {shape}")
+
+    def too_large(self, rows: int, held: int, max_output_bytes: int) -> LimitExceeded:
+        """For a call whose output is over its limit, if that is not 0, or else that the queue cannot hold."""
+        advice = (
+            "; send fewer rows in one call" if rows > 1 else ", which is too little for one row of this layer"
+        )
+        if 0 < max_output_bytes < (size := rows * self.output_row_bytes):
+            cause = f"the output would take {size} bytes, but a reply holds at most {max_output_bytes}"
+            return LimitExceeded(f"{cause} (--max-message-bytes){advice}")
+        cause = (
+            f"the call's input and output take {held} bytes, but the whole queue holds {self._queue_bytes}"
+        )
+        return LimitExceeded(f"{cause} (--max-queue-bytes){advice}")
+
+    @classmethod
+    def from_key(cls, capacity: Capacity, key: bytes, find: Callable[[int], ModelInfo]) -> Self:
+        operation, input_type, output_type, few, k, *ids = KEY.unpack(key)
+        chain = [find(number) for number in ids if number]
+        return cls(capacity, chain, _OPERATIONS[operation], input_type, output_type, few, k)
+
+
+def _check(
+    capacity: Capacity,
+    models: Sequence[ModelInfo],
+    operation: Operation,
+    input_type: int,
+    output_type: int,
+    k: int,
+) -> None:
+    for role, code in (("input", input_type), ("output", output_type)):
+        if (dtype := codec.numpy_dtype(code)) not in codec.FLOAT_TYPES:
+            raise InvalidRequest(f"the {role} must be float32, float16 or bfloat16, got {dtype}")
+    if operation is Operation.MATVEC and len(models) > 1:
+        raise InvalidRequest(f"MatVec takes one layer, got a chain of {len(models)}")
+    for first, second in pairwise(models):
+        if first.out_features != second.in_features:
+            raise InvalidRequest(
+                f"the chain does not fit: '{first.name}' gives {first.out_features} features, "
+                f"but '{second.name}' expects {second.in_features}"
+            )
+    if operation is Operation.TOP_K:
+        last = models[-1]
+        if not 1 <= k <= last.out_features:
+            raise InvalidRequest(
+                f"k must be from 1 to {last.out_features}, the outputs of '{last.name}'; got {k}"
+            )
+        if k > capacity.max_top_k:
+            raise LimitExceeded(f"k is limited to {capacity.max_top_k}, got {k}")

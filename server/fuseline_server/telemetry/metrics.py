@@ -1,0 +1,113 @@
+"""The whole server's metrics, as the engine's process keeps them and Prometheus scrapes them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from fuseline_server.telemetry.gpu import GpuCollector
+from fuseline_server.telemetry.series import NO_LAYER, Counts, Histogram, LayerSeries
+
+_BATCH_HISTOGRAMS = (
+    ("queue_duration_seconds", "queue", "Time from a call's (or chunk's) admission to its first batch."),
+    ("gpu_duration_seconds", "compute", "Time that a batch's kernels took."),
+    ("transfer_duration_seconds", "transfer", "Time that a batch's copies to and from the device took."),
+    ("batch_rows", "batch_rows", "Rows in a batch."),
+)
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.layers = {NO_LAYER: LayerSeries()}
+        self.refresh: Callable[[], object] = lambda: None
+        """Called on the scraping thread, to fetch what the gateways have counted."""
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        self.ready = self._gauge("ready", "1 while the server takes calls.")
+        self.queue_depth = self._gauge("queue_depth", "Calls and chunks accepted and not yet answered.")
+        self.queue_bytes = self._gauge("queue_bytes", "Bytes that they are charged.")
+        self.queue_limit_bytes = self._gauge("queue_limit_bytes", "The most that they may be charged.")
+        self.shared_memory_bytes = self._gauge("shared_memory_bytes", "Shared memory that clients hold.")
+        self.gateways = self._gauge("gateways", "Gateway processes that are listening.")
+
+    def describe_device(self, version: str, device: torch.device, name: str, kernel_path: str) -> None:
+        labels = {"version": version, "device": str(device), "device_name": name, "kernel_path": kernel_path}
+        self._gauge("server_info", "The release, device and kernels.", labels).labels(**labels).set(1)
+        self._gauge("serving_on_cpu", "1 if the layers run on the CPU.").set(device.type == "cpu")
+        if device.type == "cuda":
+            self.registry.register(GpuCollector(device))
+
+    def add_layer(self, name: str, version: str, resident_bytes: int) -> None:
+        series = self.layers.get(name) or LayerSeries()
+        series.version, series.resident_bytes = version, resident_bytes
+        self.layers[name] = series
+
+    def record(self, method: str, layer: str, code: str, seconds: float) -> None:
+        """Count a call that no gateway counts."""
+        counts = Counts()
+        counts.calls[method, layer, code].observe(seconds)
+        self.add(counts)
+
+    def add(self, counts: Counts) -> None:
+        """A name becomes a label only while it is being served."""
+        for (method, layer, code), durations in counts.calls.items():
+            series = self.layers.get(layer) or self.layers[NO_LAYER]
+            series.codes[str(method), code] += sum(durations.counts)
+            series.durations[str(method)].add(durations)
+        for layer, waits in counts.waits.items():
+            if layer in self.layers:
+                self.layers[layer].queue.add(waits)
+
+    def collect(self) -> Iterator[Metric]:
+        self.refresh()
+        layers = self.layers.copy()
+        yield from _calls(layers)
+        del layers[NO_LAYER]
+        # A checkpoint may bring thousands of idle layers, whose empty buckets would be most of a scrape.
+        used = {layer: series for layer, series in layers.items() if any(series.batch_rows.counts)}
+        for name, field, text in _BATCH_HISTOGRAMS:
+            family = HistogramMetricFamily(f"fuseline_{name}", text, labels=["layer"])
+            for layer, series in used.items():
+                _add(family, [layer], getattr(series, field))
+            yield family
+
+        resident = GaugeMetricFamily(
+            "fuseline_resident_bytes", "Memory that a layer holds.", labels=["layer"]
+        )
+        info = GaugeMetricFamily("fuseline_layer_info", "Each layer's version.", labels=["layer", "version"])
+        for layer, series in layers.items():
+            resident.add_metric([layer], series.resident_bytes)
+            info.add_metric([layer, series.version], 1)
+        yield from (resident, info, GaugeMetricFamily("fuseline_layers", "Layers being served.", len(layers)))
+
+    def _gauge(self, name: str, text: str, labels: Iterable[str] = ()) -> Gauge:
+        return Gauge(f"fuseline_{name}", text, labels, registry=self.registry)
+
+
+def _calls(layers: dict[str, LayerSeries]) -> Iterator[Metric]:
+    total = CounterMetricFamily("fuseline_requests", "Calls, by outcome.", labels=["method", "layer", "code"])
+    duration = HistogramMetricFamily(
+        "fuseline_request_duration_seconds",
+        "Time from a call's arrival to its answer.",
+        labels=["method", "layer"],
+    )
+    for layer, series in layers.items():
+        for method, durations in series.durations.copy().items():
+            _add(duration, [method, layer], durations)
+        for (method, code), count in series.codes.copy().items():
+            total.add_metric([method, layer, code], count)
+    yield from (total, duration)
+
+
+def _add(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:
+    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]  # type: ignore[no-untyped-call,unused-ignore]
+    family.add_metric(labels, list(zip(bounds, accumulate(histogram.counts[:]), strict=True)), histogram.sum)

@@ -1,1 +1,0 @@
-"""gRPC in, engine requests out. Only this package imports grpc."""
