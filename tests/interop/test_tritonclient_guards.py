@@ -1,6 +1,7 @@
 """The tokens, limits and life cycle of the server hold on the Open Inference transport too."""
 
 import threading
+import time
 
 import grpc
 import numpy as np
@@ -94,8 +95,10 @@ def test_a_cancelled_stream_leaves_nothing_in_the_queue(server):
             stream.send("wide", X)
             stream.send("gated", X)
             server.wait_for_queue(3)
-        wait_until(lambda: server.metric("fuseline_requests_total", code="CANCELLED") == 3)
+        # The calls are counted once the runner, which is at the gate, has let go of them.
+        time.sleep(0.3)  # for the cancellation to arrive
     server.wait_for_queue(0)
+    assert server.metric("fuseline_requests_total", code="CANCELLED") == 3
     assert server.metric("fuseline_queue_bytes") == 0
     assert "ERROR" not in server.log
 

@@ -57,8 +57,9 @@ class Upload:
         await uploads.loader.open(spool)
 
     async def append(self, data: memoryview) -> None:
-        if self._spool is not None:
-            await asyncio.to_thread(self._spool.append, data)
+        async with self._step:
+            if self._spool is not None:
+                await asyncio.to_thread(self._spool.append, data)
 
     async def commit(self) -> ModelInfo:
         async with self._step:

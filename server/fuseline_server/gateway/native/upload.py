@@ -1,10 +1,9 @@
-"""PutLayer: a header, then the weight's bytes, which go to the engine through two buffers in turn."""
+"""PutLayer: a header, then the weight's bytes, which go to the engine through pooled buffers."""
 
 import asyncio
 import itertools
 import math
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from fuseline import _codec as codec
 from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import DeadlineExceeded, InvalidRequest
+from fuseline_server.gateway.gateway import Gateway
 from fuseline_server.gateway.native.tensors import decode
 from fuseline_server.gateway.rpc import Rpc, parse
 from fuseline_server.messages import LayerHeader
@@ -21,7 +21,7 @@ from fuseline_server.models.model import ModelInfo
 from fuseline_server.names import check_name, quote
 
 _SILENCE_SECONDS = 60.0
-_BUFFER_BYTES = 4 << 20
+_BUFFER_BYTES, _BUFFERS_AHEAD = 1 << 20, 8
 _PRECISIONS: dict[int, str] = {
     pb.PRECISION_UNSPECIFIED: "high",
     pb.PRECISION_HIGH: "high",
@@ -41,7 +41,9 @@ async def receive(rpc: Rpc) -> ModelInfo:
         rpc.layer = first.header.name
         header = _header(first.header)
         await engine.call("continue_upload", number, "begin", header)
-        await _pass_on(rpc, number, header, first.header.weight)
+        weight = first.header.weight
+        data = decode(weight).tobytes() if codec.uses_values(weight) else weight.data
+        await _pass_on(rpc, number, header, memoryview(data))
         info: ModelInfo = await engine.call("continue_upload", number, "commit")
         return info
     finally:
@@ -56,50 +58,44 @@ async def _next(rpc: Rpc) -> bytes | None:
         raise DeadlineExceeded(f"the upload sent nothing for {_SILENCE_SECONDS:.0f} seconds") from None
 
 
-async def _pass_on(rpc: Rpc, number: int, header: LayerHeader, weight: pb.Tensor) -> None:
-    """The engine stores one buffer while the other is filled."""
-    left = math.prod(header.shape) * np.dtype(header.dtype).itemsize
-    buffers, filled = [], 0
-    for _ in range(2):
-        buffers.append(await rpc.gateway.pool.obtain(min(left, _BUFFER_BYTES)))
-        rpc.hold(buffers[-1])
-        buffers[-1].release()
-    storing: asyncio.Future[Any] = asyncio.gather()
+async def _pass_on(rpc: Rpc, number: int, header: LayerHeader, data: memoryview) -> None:
+    """The engine stores a few buffers while the next is read. `data` is what came with the header."""
+    size, received = math.prod(header.shape) * np.dtype(header.dtype).itemsize, 0
+    storing: deque[asyncio.Future[None]] = deque()
     try:
-        async with aclosing(_weight_bytes(rpc, header, weight, left)) as messages:
-            async for data in messages:
-                while data:
-                    buffer, count = buffers[0], min(len(data), buffers[0].size - filled)
-                    buffer.memory[filled : filled + count] = data[:count]
-                    data, filled, left = data[count:], filled + count, left - count
-                    if filled == buffer.size or not left:
-                        await storing
-                        place = (buffer.region, buffer.offset, filled)
-                        storing = rpc.gateway.engine.call("append_to_upload", number, *place)
-                        buffers, filled = buffers[::-1], 0
-        await storing
+        while (received := received + len(data)) <= size:
+            for start in range(0, len(data), _BUFFER_BYTES):
+                storing.append(await _store(rpc.gateway, number, data[start : start + _BUFFER_BYTES]))
+                if len(storing) > _BUFFERS_AHEAD:
+                    await asyncio.shield(storing.popleft())
+            if (message := await _next(rpc)) is None:
+                break
+            data = _weight_bytes(message)
+        if received != size:
+            got = f"at least {received}" if received > size else received
+            raise InvalidRequest(f"expected {size} bytes for a weight of shape {header.shape}, got {got}")
+        while storing:
+            await asyncio.shield(storing.popleft())
     finally:
-        if not storing.cancel() and not storing.cancelled():
-            storing.exception()  # or asyncio logs it, when the read has failed too
+        asyncio.gather(*storing, return_exceptions=True)  # or asyncio would log their failures
 
 
-async def _weight_bytes(
-    rpc: Rpc, header: LayerHeader, weight: pb.Tensor, size: int
-) -> AsyncGenerator[memoryview, None]:
-    data, received = memoryview(decode(weight).tobytes() if codec.uses_values(weight) else weight.data), 0
-    while (received := received + len(data)) <= size:
-        yield data
-        if (message := await _next(rpc)) is None:
-            break
-        try:
-            data = framing.unpack(message, rest := pb.PutLayerRequest(), "weight_data")
-        except DecodeError:
-            raise InvalidRequest("the request is not a valid PutLayerRequest message") from None
-        if rest.HasField("header"):
-            raise InvalidRequest("expected the weight's bytes, got a second header")
-    if received != size:
-        got = f"at least {received}" if received > size else received
-        raise InvalidRequest(f"expected {size} bytes for a weight of shape {header.shape}, got {got}")
+async def _store(gateway: Gateway, number: int, data: memoryview) -> asyncio.Future[None]:
+    buffer = await gateway.pool.obtain(len(data))
+    buffer.memory[: len(data)] = data
+    stored = gateway.engine.call("append_to_upload", number, buffer.region, buffer.offset, len(data))
+    stored.add_done_callback(lambda _: buffer.release())
+    return stored
+
+
+def _weight_bytes(message: bytes) -> memoryview:
+    try:
+        data = framing.unpack(message, rest := pb.PutLayerRequest(), "weight_data")
+    except DecodeError:
+        raise InvalidRequest("the request is not a valid PutLayerRequest message") from None
+    if rest.HasField("header"):
+        raise InvalidRequest("expected the weight's bytes, got a second header")
+    return data
 
 
 def _header(header: pb.LayerHeader) -> LayerHeader:
