@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from fuseline import Client
 from fuseline._codec import Array
 from fuseline._tables import table
-from tests.harness import Server
+from tests.harness import Server, descriptors, resident_bytes
 
 MIB = 1 << 20
 WIDTH = 256
@@ -52,10 +52,10 @@ def check(x: Array, y: Array) -> None:
             raise AssertionError(f"a wrong answer near row {start}")
 
 
-def with_peak_growth(pid: int, function: Callable[[], object]) -> tuple[float, float]:
-    """The seconds that `function` takes, and the most MiB that a process gained meanwhile."""
-    process = psutil.Process(pid)
-    before = peak = process.memory_info().rss
+def with_peak_growth(server: Server, function: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that `function` takes, and the most MiB that the server's processes gained meanwhile."""
+    family = server.family()
+    before = peak = resident_bytes(family)
 
     def timed() -> float:
         began = time.perf_counter()
@@ -65,7 +65,7 @@ def with_peak_growth(pid: int, function: Callable[[], object]) -> tuple[float, f
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(timed)
         while not running.done():
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, resident_bytes(family))
             time.sleep(0.005)
     return running.result(), (peak - before) / MIB
 
@@ -81,26 +81,23 @@ def growing_calls(server: Server, client: Client, usual_mib: int) -> Iterator[tu
     for multiple in MULTIPLES:
         x, out = inputs[: multiple * rows], outputs[: multiple * rows]
         out.fill(np.nan)
-        tries = [with_peak_growth(server.pid, partial(client.dense, "double", x, out=out)) for _ in range(3)]
+        tries = [with_peak_growth(server, partial(client.dense, "double", x, out=out)) for _ in range(3)]
         check(x, out)
         yield multiple * usual_mib, min(seconds for seconds, _ in tries), max(mib for _, mib in tries)
 
 
 def many_calls(server: Server, client: Client, count: int) -> dict[str, float]:
     """What both ends gained between the early rounds and the late ones. One call in 500 is chunked."""
-    inputs, processes = (
-        distinct_rows(8192),
-        {"server": psutil.Process(server.pid), "client": psutil.Process()},
-    )
+    inputs, ends = distinct_rows(8192), {"server": server.family(), "client": [psutil.Process()]}
 
     def call(number: int) -> None:
         x = inputs if number % 500 == 0 else inputs[number % 8000 :][: 1 + number % 3]
         check(x, client.dense("double", x))
 
     def usage() -> Iterator[tuple[str, float]]:
-        for name, process in processes.items():
-            yield f"{name} MiB", process.memory_info().rss / MIB
-            yield f"{name} descriptors", process.num_fds()
+        for name, processes in ends.items():
+            yield f"{name} MiB", resident_bytes(processes) / MIB
+            yield f"{name} descriptors", descriptors(processes)
 
     samples = []
     with ThreadPoolExecutor(CALLERS) as pool:

@@ -24,14 +24,14 @@ from pathlib import Path
 
 import grpc
 import numpy as np
-import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from fuseline import AsyncClient, Client, FuselineError, codec
+from fuseline import AsyncClient, Client, FuselineError
+from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline.v1 import fuseline_pb2_grpc
-from tests.harness import Server, open_paths, wait_until
+from tests.harness import Server, open_paths, private_bytes, wait_until
 
 MIB = 1 << 20
 POOL_ROWS = 4096
@@ -172,13 +172,10 @@ def run_client(
 
 def measure(server: Server) -> Sample:
     """This server's own figures, whoever else uses the GPU. Shared memory is checked apart, at the end."""
-    engine, private, descriptors = psutil.Process(server.pid), 0, 0
-    for process in (engine, *engine.children()):
-        memory = process.memory_info()
-        private += memory.rss - memory.shared
-        descriptors += sum("memfd:" not in path for path in open_paths(process.pid))
+    family = server.family()
+    descriptors = sum("memfd:" not in path for process in family for path in open_paths(process.pid))
     return {
-        "host MiB": private / MIB,
+        "host MiB": private_bytes(family) / MIB,
         "GPU MiB": server.metric("fuseline_gpu_memory_reserved_bytes") / MIB,
         "descriptors": descriptors,
     }

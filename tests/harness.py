@@ -12,6 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -65,10 +66,44 @@ def open_paths(pid):
             yield str(link.readlink())
 
 
+def resident_bytes(processes):
+    """Memory that several of them map counts for each."""
+    return sum(process.memory_info().rss for process in processes)
+
+
+def private_bytes(processes):
+    return sum(memory.rss - memory.shared for memory in (process.memory_info() for process in processes))
+
+
+def descriptors(processes):
+    return sum(process.num_fds() for process in processes)
+
+
+@contextlib.contextmanager
+def stopped(*processes):
+    """They keep their sockets open and say nothing, as a host that hangs does."""
+    try:
+        for process in processes:
+            process.suspend()
+        wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes), what="a stop")
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
     """A server that is SERVING once constructed (or only listening, with `ready=False`)."""
 
-    def __init__(self, *flags, env=None, launcher=None, ready=True):
+    def __init__(self, *flags, env=None, launcher=None, ready=True, **process_options):
         self._folder = Path(tempfile.mkdtemp(prefix="fl-"))
         self._log = self._folder / "log"
         self._final_log = None
@@ -80,6 +115,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                **process_options,
             )
         self.pid = self.process.pid
         try:
@@ -101,6 +137,19 @@ class Server:
     @property
     def log(self):
         return self._log.read_text(errors="replace") if self._final_log is None else self._final_log
+
+    def family(self):
+        """The engine's process, and then its gateways."""
+        engine = psutil.Process(self.pid)
+        return [engine, *engine.children()]
+
+    def gateways(self):
+        return self.family()[1:]
+
+    def peers_of(self, process):
+        """The ports from which gRPC connections lead to one of the server's processes."""
+        connections = (each for each in process.net_connections("tcp") if each.laddr.port == self.port)
+        return {each.raddr.port for each in connections if each.status == psutil.CONN_ESTABLISHED}
 
     def wait_for_log(self, pattern):
         def find():

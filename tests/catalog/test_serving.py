@@ -149,7 +149,8 @@ def test_a_full_disk_is_refused_and_nothing_is_lost(start_server, tmp_path):
 
 
 def peak_bytes(server):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]) << 10
+    reports = [Path(f"/proc/{process.pid}/status").read_text() for process in server.family()]
+    return sum(int(re.search(r"VmHWM:\s*(\d+)", report)[1]) << 10 for report in reports)
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory figure")

@@ -1,7 +1,6 @@
 """Servers that die, freeze and come back."""
 
 import contextlib
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import pytest
 
 from fuseline import Client, UnavailableError
 from tests.client.kit import IN, KINDS, LARGE, OUT, SIZES, SMALL, W, assert_same, fails, fc, put_fc
-from tests.harness import wait_until
+from tests.harness import stopped, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.stubs import integers
 
@@ -77,8 +76,7 @@ def test_a_frozen_server_fails_calls_at_their_deadline(gated, transport):
     x = integers(LARGE, IN)
     with Client(gated.address, transport=transport) as old, Client(gated.address, transport=transport) as new:
         old.dense("fc", x[0])
-        gated.process.send_signal(signal.SIGSTOP)
-        try:
+        with stopped(*gated.family()):
             for client in (old, new):
                 for rows in (SMALL, LARGE):
                     with fails("DEADLINE_EXCEEDED"):
@@ -88,7 +86,5 @@ def test_a_frozen_server_fails_calls_at_their_deadline(gated, transport):
                 if transport == "shm":
                     with fails("DEADLINE_EXCEEDED"):
                         client.empty(x.shape, timeout=0.1)
-        finally:
-            gated.process.send_signal(signal.SIGCONT)
         for client in (old, new):
             assert_same(client.dense("fc", x), fc(x))

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from fuseline import Client
@@ -43,7 +42,7 @@ assert "torch" not in sys.modules
 
 def test_a_client_killed_in_mid_call_leaks_nothing(gated, transport):
     def regions():
-        maps = psutil.Process(gated.pid).memory_maps(grouped=False)
+        maps = [each for process in gated.family() for each in process.memory_maps(grouped=False)]
         return [each for each in maps if "memfd:fuseline" in each.path]
 
     program = f"""

@@ -27,7 +27,7 @@ def test_an_input_may_pass_2_gib_and_the_server_holds_little_of_it(gated, client
     ends = np.zeros((2, 1024), np.float32)
     ends[0, 0] = ends[1, -1] = 1
     name, y = client.put_layer(unique_name(), ends).name, np.empty((len(x), 2), np.float32)
-    _, growth = scaling.with_peak_growth(gated.pid, lambda: client.dense(name, x, out=y))
+    _, growth = scaling.with_peak_growth(gated, lambda: client.dense(name, x, out=y))
     assert_same(y, x[:, [0, -1]])
     assert growth < scaling.MOST_MIB_FOR_A_CALL / 2
 
@@ -35,6 +35,6 @@ def test_an_input_may_pass_2_gib_and_the_server_holds_little_of_it(gated, client
 def test_an_output_may_pass_2_gib_and_the_server_holds_little_of_it(gated, client):
     x, scales = scaling.distinct_rows(PAST_2_GIB // (4 * 1024), 1), np.arange(1024, dtype=np.float32)
     name, results = client.put_layer(unique_name(), scales[:, None]).name, []
-    _, growth = scaling.with_peak_growth(gated.pid, lambda: results.append(client.dense(name, x)))
+    _, growth = scaling.with_peak_growth(gated, lambda: results.append(client.dense(name, x)))
     assert_same(results[0][:, ::341], x * scales[::341])
     assert growth < scaling.MOST_MIB_FOR_A_CALL / 2

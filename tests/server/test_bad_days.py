@@ -145,7 +145,8 @@ def test_an_upload_abandoned_half_way_frees_its_spool(server, stubs):
     def spools():
         if server.metric("fuseline_serving_on_cpu") == 0:
             return server.metric("fuseline_gpu_memory_reserved_bytes") >= before + weight.nbytes
-        return [path for path in open_paths(server.pid) if "(deleted)" in path and "/fl-" in path]
+        paths = [path for process in server.family() for path in open_paths(process.pid)]
+        return [path for path in paths if "(deleted)" in path and "/fl-" in path]
 
     half = itertools.islice(upload_messages(name, weight, replace=True), 50)
     upload = stubs.rpc.PutLayer.future(itertools.chain(half, iter(never.get, None)))

@@ -4,7 +4,6 @@ import math
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import HealthCheck, given, settings
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 
 from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
+from tests.harness import resident_bytes
 from tests.server.stubs import Stubs, integers, unique_name
 
 W = integers(3, 4)
@@ -110,15 +110,15 @@ def test_any_bits_in_any_layout_survive_the_round_trip(dtype, shape, random):
 @pytest.fixture(scope="module")
 def target(server):
     """Stubs and a layer. Afterwards the server must be unharmed, whatever sizes were declared to it."""
-    process = psutil.Process(server.pid)
+    family = server.family()
     with Stubs(server.address) as stubs:
         name = stubs.new_layer(W)
         stubs.dense(name, integers(4))
-        logged, held = len(server.log), process.memory_info().rss
+        logged, held = len(server.log), resident_bytes(family)
         yield stubs, name
         np.testing.assert_array_equal(stubs.dense(name, integers(4)), W @ integers(4))
     assert " ERROR " not in server.log[logged:]
-    assert process.memory_info().rss - held < 256 << 20
+    assert resident_bytes(family) - held < 256 << 20
 
 
 def answer(call, *arguments, also=()):

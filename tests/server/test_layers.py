@@ -1,7 +1,6 @@
 """Uploading, replacing and deleting layers while the server runs."""
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -10,7 +9,7 @@ from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.catalog.spec import LayerSpec
 from fuseline_server.catalog.versions import VersionedWeight
-from tests.harness import wait_until
+from tests.harness import descriptors, resident_bytes, wait_until
 from tests.server.stubs import Stubs, Weight, header, integers, refused, unique_name, upload_messages
 
 W, B, X = integers(5, 8), integers(5), integers(8)
@@ -158,7 +157,7 @@ def test_files_are_read_only_and_uploads_outlive_a_kill(start_server, stubs, tmp
 
 
 def test_200_loads_and_deletes_leave_memory_flat(server, stubs):
-    process, weight, x = psutil.Process(server.pid), integers(512, 1024), integers(1024)
+    family, weight, x = server.family(), integers(512, 1024), integers(1024)
 
     def cycle(count):
         for _ in range(count):
@@ -166,7 +165,7 @@ def test_200_loads_and_deletes_leave_memory_flat(server, stubs):
             stubs.dense(name, x)
             stubs.delete(name)
         gpu = server.metric("fuseline_gpu_memory_reserved_bytes")
-        return process.memory_info().rss, gpu, process.num_fds(), len(server.samples())
+        return resident_bytes(family), gpu, descriptors(family), len(server.samples())
 
     before, after = cycle(10), cycle(200)
     # Keeping them would take 400 MiB.
@@ -180,7 +179,7 @@ def test_deleting_a_layer_gives_its_memory_back(server, stubs):
     def held():
         if torch.cuda.is_available():
             return server.metric("fuseline_gpu_memory_reserved_bytes")
-        return psutil.Process(server.pid).memory_info().rss
+        return resident_bytes(server.family())
 
     name = stubs.new_layer(np.ones((8192, 4096), np.float32))
     stubs.dense(name, integers(4096))

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 from fuseline import (
@@ -15,7 +14,7 @@ from fuseline import (
     UnavailableError,
 )
 from fuseline import _codec as codec
-from tests.harness import wait_until
+from tests.harness import private_bytes, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.stubs import Stubs, integers, unique_name
 from tests.server.transports import TRANSPORTS, Caller
@@ -106,8 +105,7 @@ def test_overload_is_refused_and_counted_wave_after_wave(tight, kind, rows, room
                 np.testing.assert_array_equal(call.result(), x @ W.T)
             assert counted(tight, "RESOURCE_EXHAUSTED") - before == 30 - room
             assert counted(tight, "OK", layer=name, method="DenseLayer") == 1 + wave * room
-            memory = psutil.Process(tight.pid).memory_info()
-            sizes.append(memory.rss - memory.shared)
+            sizes.append(private_bytes(tight.family()))
     # Keeping the last four waves would take 220 MiB.
     assert sizes[-1] - sizes[1] < 120 * MIB
 
