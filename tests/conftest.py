@@ -4,6 +4,7 @@ import functools
 import pytest
 
 from tests.harness import Server
+from tests.server.faults import FaultyServer
 
 
 @functools.cache
@@ -22,6 +23,14 @@ def pytest_runtest_setup(item):
 def server():
     """One server with default settings for the whole run. Tests that share it use their own layer names."""
     with Server() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def hasty_server(tmp_path_factory):
+    """Two gateways that wait as tests/server/faulty_gateway.py says, and a queue of 64 MiB and 32 calls."""
+    flags = ("--front-ends", 2, "--max-queue-bytes", "64MiB", "--max-queue-calls", 32)
+    with FaultyServer(tmp_path_factory.mktemp("faults"), *flags, switches=["hasty-gateways"]) as running:
         yield running
 
 

@@ -41,10 +41,11 @@ class Peer(contextlib.ExitStack):
 
 
 class GrpcPeer(Peer):
-    def __init__(self, server):
+    def __init__(self, server, stubs=None):
+        """It has a connection of its own, unless it is given `stubs`."""
         super().__init__()
         self._outgoing = queue.SimpleQueue()
-        stubs = self.enter_context(Stubs(server.address))
+        stubs = stubs or self.enter_context(Stubs(server.address))
         self.responses = stubs.rpc.Stream(iter(self._outgoing.get, None), timeout=60)
         self.callback(self.finish)
         self.greeting = self.receive().greeting

@@ -7,8 +7,11 @@ from tests.harness import Server, wait_until
 
 
 class FaultyServer(Server):
-    def __init__(self, folder, *flags, **options):
+    def __init__(self, folder, *flags, switches=(), **options):
+        """`switches` are on from the start."""
         self.faults = folder
+        for name in switches:
+            (folder / name).touch()
         launcher = Path(__file__).with_name("faulty_server.py")
         super().__init__(*flags, env={"FAULTS": str(folder)}, launcher=launcher, **options)
 
@@ -26,3 +29,10 @@ class FaultyServer(Server):
 
     def wait_for_queue(self, depth):
         wait_until(lambda: self.metric("fuseline_queue_depth") == depth, what=f"a queue of {depth}")
+
+    def wait_until_empty(self):
+        for name in ("fuseline_queue_depth", "fuseline_queue_bytes"):
+            wait_until(lambda name=name: self.metric(name) == 0, what=f"{name} to be 0")
+
+    def counted(self, code, **labels):
+        return self.metric("fuseline_requests_total", code=code, **labels)

@@ -5,6 +5,7 @@ They are injected where every batch passes: in what `Model.bind` returns, and in
 | name begins with | what happens to its batches |
 |---|---|
 | `gated` | wait while the file `gate` exists, having made the file `waiting` |
+| `fussy` | as `gated`, and then likewise at `last-gate` if a row holds an infinity |
 | `tight` | run out of memory above 2 rows |
 | `huge` | always run out of memory |
 | `broken` | raise an error that the device survives |
@@ -17,9 +18,10 @@ While `small-gpu` exists, preparing a layer leaves torch 128 MiB of the GPU, for
 really runs out, and other processes do not. `modest-gpu` leaves 1 GiB.
 The device is lost as soon as the file `lost` exists.
 If `impatient` exists at the start, a batch counts as stuck, and a gateway as hung, after 3 s. Whatever --host
-says, gRPC listens on loopback alone.
+says, gRPC listens on loopback alone. If `hasty-gateways` exists at the start, they run faulty_gateway.py.
 """
 
+import asyncio
 import os
 import time
 from dataclasses import replace
@@ -49,8 +51,10 @@ def bind(layer, operation, x, *rest, real=Layer.bind):
     kind, launch = layer.info.name.partition(".")[0], real(layer, operation, x, *rest)
 
     def faulty():
-        if kind in ("gated", "sticky", "fatal"):
+        if kind in ("gated", "fussy", "sticky", "fatal"):
             wait_at("gate")
+        if kind == "fussy" and x.isinf().any():
+            wait_at("last-gate")
         if kind == "huge" or (kind == "tight" and len(x) > 2):
             raise torch.OutOfMemoryError("CUDA out of memory")
         if kind == "sticky" and x.is_cuda:
@@ -91,6 +95,13 @@ def serve(settings, real=process.serve):
     return real(replace(settings, host="127.0.0.1"))
 
 
+def spawn(*command, real=asyncio.create_subprocess_exec, **options):
+    at = command.index("-m")
+    return real(*command[:at], Path(__file__).with_name("faulty_gateway.py"), *command[at + 2 :], **options)
+
+
+if (FOLDER / "hasty-gateways").exists():
+    asyncio.create_subprocess_exec = spawn
 if (FOLDER / "impatient").exists():
     runner.STUCK_SECONDS = supervisor.HUNG_SECONDS = 3
 process.serve = serve

@@ -44,6 +44,11 @@ def refused(code, *phrases):
         assert phrase in caught.value.details()
 
 
+def output(call):
+    """Of a unary call's future."""
+    return codec.decode(call.result().output)
+
+
 def header(name, weight, bias=None, vectors=None, **fields):
     layout = pb.Tensor(dtype=codec.DATA_TYPES[weight.dtype], shape=weight.shape)
     vectors = {key: codec.encode(vector) for key, vector in (vectors or {}).items()}
@@ -66,14 +71,26 @@ def dense_request(layers, x, **fields):
 
 
 class Stubs:
-    def __init__(self, address, token=None, credentials=None):
+    def __init__(self, address, token=None, credentials=None, options=()):
+        options = [*_OPTIONS, *options]
         if credentials is None:
-            self.channel = grpc.insecure_channel(address, _OPTIONS)
+            self.channel = grpc.insecure_channel(address, options)
         else:
-            self.channel = grpc.secure_channel(address, credentials, _OPTIONS)
+            self.channel = grpc.secure_channel(address, credentials, options)
         self.rpc = fuseline_pb2_grpc.FuselineStub(self.channel)
         self.health_rpc = health_pb2_grpc.HealthStub(self.channel)
         self.options = {"timeout": 120, "metadata": [("authorization", f"Bearer {token}")] if token else []}
+
+    @classmethod
+    def on(cls, server, gateway, **options):
+        """Connected to this gateway. The kernel chooses one at random, so it takes a few tries."""
+        for _ in range(200):
+            before, stubs = server.peers_of(gateway), cls(server.address, **options)
+            stubs.health()
+            if server.peers_of(gateway) - before:
+                return stubs
+            stubs.channel.close()
+        raise AssertionError("no connection reaches this gateway")
 
     def __enter__(self):
         return self
