@@ -1,0 +1,135 @@
+"""Whatever a caller makes a gateway hold is charged to a limit, and is taken back from one who stalls."""
+
+import contextlib
+import queue
+
+import grpc
+import numpy as np
+import pytest
+
+from fuseline.v1 import fuseline_pb2 as pb
+from tests.client.kit import IN, W, assert_same
+from tests.client.peers import GrpcPeer, SocketPeer, dense
+from tests.harness import private_bytes, resident_bytes, wait_until
+from tests.server.stubs import Stubs, dense_request, integers, refused
+
+MIB = 1 << 20
+QUEUE_BYTES, STREAMS = 64 * MIB, 256
+X = integers(IN)
+# gRPC would otherwise widen its window, and take in a whole reply that nobody has asked it for.
+NARROW_WINDOW = [("grpc.http2.bdp_probe", 0)]
+
+
+def charged(server):
+    return server.metric("fuseline_queue_bytes")
+
+
+@contextlib.contextmanager
+def left_open(stubs, method, *messages):
+    """An RPC that has sent these messages, and is neither closed nor read."""
+    outgoing = queue.SimpleQueue()
+    for message in messages:
+        outgoing.put(message.SerializeToString())
+    call = stubs.channel.stream_stream(f"/fuseline.v1.Fuseline/{method}")(
+        iter(outgoing.get, None), timeout=60
+    )
+    try:
+        yield call
+    finally:
+        call.cancel()
+        outgoing.put(None)
+
+
+@pytest.mark.parametrize("method", ["DenseLayer", "Stream"])
+def test_a_caller_who_leaves_its_reply_unread_is_cut_off_and_the_reply_is_freed(server, stubs, method):
+    name, x, gateway = stubs.new_layer(integers(MIB // 4, 1)), integers(40, 1), server.gateways()[0]
+    request = dense_request(name, x)
+    if method == "Stream":
+        call = dense(1, len(x), name, columns=1, payload_bytes=x.nbytes)
+        request = pb.StreamRequest(calls=[call], payload=x.tobytes())
+    calls, sizes = [], []
+    with Stubs.on(server, gateway, options=NARROW_WINDOW) as lazy, contextlib.ExitStack() as stack:
+        for count in range(1, 4):
+            calls.append(stack.enter_context(left_open(lazy, method, request)))
+            wait_until(lambda count=count: server.counted("OK", layer=name, method="DenseLayer") == count)
+            assert charged(server) >= 40 * MIB
+            with refused("RESOURCE_EXHAUSTED", "--max-queue-bytes"):
+                stubs.dense(name, x)
+            with server.switch("hurry"):
+                server.wait_until_empty()
+            sizes.append(private_bytes([gateway]))
+        # The callers are still connected. Keeping their last two replies would take 80 MiB.
+        assert sizes[-1] - sizes[0] < 60 * MIB
+        for call in calls:
+            with pytest.raises(grpc.RpcError) as caught:
+                list(call)
+            assert caught.value.code().name != "DEADLINE_EXCEEDED"
+    assert stubs.dense(name, x).shape == (40, MIB // 4)
+
+
+def test_a_client_of_the_socket_that_reads_nothing_is_cut_off_and_loses_its_regions(server, stubs):
+    name = stubs.new_layer(integers(4096, IN))
+    with SocketPeer(server) as peer:
+        peer.allocate(1, MIB)
+        peer.send(calls=[dense(number, 2, name) for number in range(2, 32)], payload=X.tobytes() * 60)
+        wait_until(lambda: server.counted("OK", layer=name, method="DenseLayer") == 30)
+        assert charged(server)
+        with server.switch("hurry"):
+            server.wait_until_empty()
+        wait_until(lambda: not server.metric("fuseline_shared_memory_bytes"), what="the region to be freed")
+        while peer.socket.recv(MIB):
+            pass
+
+
+def test_unfinished_pieces_are_charged_and_their_senders_cut_off(server, stubs):
+    name, family = stubs.new_layer(W), server.family()
+    pieces = [pb.StreamRequest(payload=b"\1" * MIB, pieced_bytes=15 * MIB)] * 14
+    marker = pb.StreamRequest(calls=[dense(1, 0, name)])
+    before = resident_bytes(family)
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            stream = stack.enter_context(left_open(stubs, "Stream", *pieces, marker))
+            # Once this is answered, the gateway has read all the pieces.
+            next(data for data in stream if pb.StreamResponse.FromString(data).replies)
+        assert 60 * MIB <= charged(server) <= QUEUE_BYTES
+        # Keeping them all would take 280 MiB.
+        assert resident_bytes(family) - before < 2 * QUEUE_BYTES
+        with server.switch("hurry"):
+            wait_until(lambda: charged(server) <= QUEUE_BYTES / 2, what="the queue to have room")
+    server.wait_until_empty()
+
+
+def test_pieces_that_find_no_room_fail_their_call_and_not_their_stream(server, stubs):
+    name, row = stubs.new_layer(integers(1, 2 * MIB)), integers(2 * MIB)
+    call, half = dense(1, 1, name, columns=len(row), payload_bytes=row.nbytes), len(row) // 2
+
+    def ask():
+        peer.send(payload=row[:half].tobytes(), pieced_bytes=row.nbytes)
+        peer.send(payload=row[half:].tobytes(), pieced_bytes=row.nbytes, calls=[call])
+        return peer.answers(1)[1]
+
+    with GrpcPeer(server) as peer:
+        with contextlib.ExitStack() as stack:
+            for _ in range(4):
+                stack.enter_context(GrpcPeer(server)).send(payload=b"\1", pieced_bytes=15 * MIB)
+            wait_until(lambda: charged(server) >= 60 * MIB)
+            code, message = ask()
+            assert (code, "--max-queue-bytes" in message) == ("RESOURCE_EXHAUSTED", True)
+        server.wait_until_empty()
+        np.testing.assert_array_equal(ask()[1], integers(1, 2 * MIB) @ row)
+
+
+def test_open_streams_have_one_limit_over_all_gateways_and_the_socket(server, each):
+    name = each[0].new_layer(W)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(SocketPeer(server))
+        peers = [stack.enter_context(GrpcPeer(server, each[number % 2])) for number in range(STREAMS - 1)]
+        for stubs in each:
+            with refused("RESOURCE_EXHAUSTED", f"{STREAMS} open"), left_open(stubs, "Stream") as stream:
+                next(stream)
+            with refused("RESOURCE_EXHAUSTED", f"{STREAMS} open"):
+                stubs.dense(name, X)
+            assert stubs.health() == "SERVING"
+        assert_same(peers[0].ask(dense(1, layer=name), X.tobytes())[1], W @ X)
+        peers[0].responses.cancel()
+        wait_until(lambda: each[1].start_dense(name, X).code().name == "OK", what="the place to be free")
