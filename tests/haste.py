@@ -1,4 +1,4 @@
-"""Shortens gRPC's keep-alives. Both ends keep their proportions, or the server would find the pings too many."""
+"""Shortens gRPC's keep-alives. Both ends keep in proportion, or the server would find the pings too many."""
 
 HASTE = 15
 

@@ -1,7 +1,7 @@
 """Runs a real gateway with its long waits cut short, for faulty_server.py.
 
-Its keep-alives are hastened, and it finds the engine silent after 3 s. While the file `hurry` exists, the time
-for which a caller has left a message unread or unfinished is hastened too.
+Its keep-alives are hastened, and it finds the engine silent after 3 s. While the file `hurry` exists, the
+time for which a caller has left a message unread or unfinished is hastened too.
 """
 
 import os

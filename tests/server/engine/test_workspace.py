@@ -1,4 +1,4 @@
-"""Top-k's scores and a chain's intermediates are far larger than their calls, and are charged to the queue."""
+"""Top-k's scores and a chain's intermediates are far larger than their calls, and count in the queue."""
 
 from concurrent.futures import ThreadPoolExecutor
 
