@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, Self
 
@@ -13,10 +14,11 @@ from fuseline._codec import Array
 from fuseline._endpoint import Endpoint
 from fuseline._operands import Layers, Operands, Version
 from fuseline._session import Session, TransportName
-from fuseline._transports.transport import Transport
 from fuseline._upload import Upload
 from fuseline.records import LayerInfo, ServerInfo
 from fuseline.v1 import fuseline_pb2 as pb
+
+_SEND = methodcaller("flush_and_listen")
 
 
 class Client:
@@ -139,7 +141,7 @@ class Client:
 
     def _call(self, operands: Operands, timeout: float | None) -> Any:
         events: SimpleQueue[object] = SimpleQueue()
-        steps = Call(self._session, timeout, events.put, Transport.flush).run(operands)
+        steps = Call(self._session, timeout, events.put, _SEND).run(operands)
         try:
             step = next(steps)
             while True:

@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
-import os
+import select
 import socket
-import struct
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +19,7 @@ from fuseline.errors import FuselineError, ResourceExhaustedError, UnavailableEr
 from fuseline.v1 import fuseline_pb2 as pb
 
 _CONNECT_SECONDS = 2.0
-_IDLE_SECONDS = 5
+_IDLE_SECONDS, _LISTEN_MILLISECONDS = 5, 2
 _GREETING_BYTES, _SPANS_BYTES = 4096, 80
 _SMALLEST_CHUNK_BYTES = 4 << 20
 # By whether the rows are staged: the largest chunk, and how many are in flight.
@@ -51,10 +50,11 @@ class SharedMemoryTransport(Transport):
         except OSError:
             self._socket.close()
             raise
-        # Python's own timeout would poll before each read, and would apply to writes too.
         self._socket.settimeout(None)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _IDLE_SECONDS, 0))
-        self._using = threading.Lock()
+        self._poller = select.epoll()
+        self._poller.register(self._socket, select.EPOLLIN)
+        # Held around each use of the descriptor, or it might be closed and taken by another file meanwhile.
+        self._sending, self._reading = threading.Lock(), threading.Lock()
         self.receive(greeting)
         self._writer = threading.Thread(target=self._do_chores, name="fuseline-socket-writer", daemon=True)
         self._writer.start()
@@ -83,6 +83,23 @@ class SharedMemoryTransport(Transport):
             self.regions.take_block(size, partial(self._stage, chunk, input_bytes, output_bytes))
         else:
             super().send(chunk)
+
+    def flush_and_listen(self) -> None:
+        """A lone caller reads its own reply, since waking a second thread is a fifth of its call's time."""
+        if len(self._unanswered) != 1 or self.holders:
+            return self.flush()
+        try:
+            self._poller.modify(self._socket, 0)
+            self.flush()
+            (listener := select.poll()).register(self._socket, select.POLLIN)
+            # Never another call's reply, which a KeyboardInterrupt here would lose.
+            if listener.poll(_LISTEN_MILLISECONDS) and len(self._unanswered) == 1:
+                self._read_packet()
+            self._poller.modify(self._socket, select.EPOLLIN)
+        except BaseException as error:
+            self.abort(UnavailableError("the shared-memory connection was interrupted"))
+            if not isinstance(error, OSError | ValueError):  # which is what a closed socket raises
+                raise
 
     def disown(self) -> None:
         """In a forked child: drop the inherited descriptor, so the server notices when the parent dies."""
@@ -142,7 +159,7 @@ class SharedMemoryTransport(Transport):
             self._interrupt()
             return False
         try:
-            with self._using:  # or the descriptor might be closed, and taken by another file, meanwhile
+            with self._sending:
                 self._socket.send(data, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
             return True
         except BlockingIOError:
@@ -170,27 +187,30 @@ class SharedMemoryTransport(Transport):
     def _read(self) -> None:
         try:
             with contextlib.suppress(OSError):
-                while self._read_packet():
-                    pass
+                while True:
+                    self._read_packet() if self._poller.poll(_IDLE_SECONDS) else self.regions.trim()
         finally:
             self.end(UnavailableError("the server closed the shared-memory connection"))
             self.regions.trim()
             self._interrupt()
             self._chores.put(None)
             self._writer.join()
-            with self._using:
+            with self._sending, self._reading:
                 self._socket.close()
+                self._poller.close()
 
-    def _read_packet(self) -> bool:
-        try:
-            limit = self.greeting.max_message_bytes if self.greeting else _GREETING_BYTES
-            data, descriptors, _, _ = socket.recv_fds(self._socket, limit, 1)
-        except BlockingIOError:
-            self.regions.trim()
-            return True
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-            self.regions.descriptors.append(descriptor)
-        if data:
+    def _read_packet(self) -> None:
+        """If there is one. Raises OSError at the connection's end."""
+        limit = self.greeting.max_message_bytes if self.greeting else _GREETING_BYTES
+        with self._reading:
+            try:
+                data, controls, _, _ = self._socket.recvmsg(
+                    limit, socket.CMSG_LEN(4), socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
+                )
+            except BlockingIOError:
+                return
+            for _, _, descriptors in controls:
+                self.regions.descriptors.extend(memoryview(descriptors).cast("i"))
+            if not data:
+                raise ConnectionResetError
             self.receive(data)
-        return bool(data)

@@ -48,7 +48,7 @@ class Chunk:
 
 
 class Transport(abc.ABC):
-    """No method waits for the server, and any thread may call any. Each chunk gets exactly one `done`.
+    """No method waits long for the server, and any thread may call any. Each chunk gets exactly one `done`.
 
     Chunks that wait while a message is being written share the next. A retired transport starts no new calls,
     and closes once it has its answers and no call holds it. If an exception, such as KeyboardInterrupt,
@@ -114,6 +114,10 @@ class Transport(abc.ABC):
         except BaseException:
             self.abort(UnavailableError("the stream was interrupted"))
             raise
+
+    def flush_and_listen(self) -> None:
+        """`flush`, on a thread that is idle until the reply comes. It may wait a moment for that."""
+        self.flush()
 
     def nudge(self) -> None:  # noqa: B027
         """Called twice a second while a call waits."""
