@@ -162,7 +162,7 @@ class Call:
         transport = min(self._held, key=lambda each: each.load) if self._held else next(route.turns)
         self._flying[chunk] = transport, start, stop
         transport.send(chunk)
-        if sizes[0] > SMALL_BYTES and chunk.source is not None:
+        if (sizes[0] > SMALL_BYTES or self._held) and chunk.source is not None:
             self._session.workers.run(transport.flush)
         else:
             self._flush(transport)
