@@ -29,6 +29,7 @@ from fuseline._upload import Upload
 from fuseline.errors import (
     DeadlineExceededError,
     FuselineError,
+    LayerNotFoundError,
     ResourceExhaustedError,
     UnavailableError,
     closed_error,
@@ -49,6 +50,7 @@ class Control:
         self._endpoint = endpoint
         self._channel = LazyChannel(endpoint, carries_data=False)
         self._upload_channel = LazyChannel(endpoint)
+        self._replicas = [Control(replica) for replica in endpoint.replicas()]
 
     def server_info(
         self, deadline: float, *, ticket: bool = False, patience: float = RETRY_SECONDS
@@ -86,22 +88,67 @@ class Control:
         return self._unary("/grpc.health.v1.Health/Check", request, kind, deadline).status == kind.SERVING
 
     def delete_layer(self, name: str, deadline: float) -> None:
-        self.server_info(deadline)  # waits out a reconnection
-        request = pb.DeleteLayerRequest(name=name)
-        self._unary(SERVICE + "DeleteLayer", request, pb.DeleteLayerResponse, deadline, patience=0.0)
+        def delete(server: Control, *_: object) -> pb.DeleteLayerResponse:
+            request = pb.DeleteLayerRequest(name=name)
+            return server._unary(SERVICE + "DeleteLayer", request, pb.DeleteLayerResponse, deadline, 0.0)
+
+        self._write(delete, deadline, needless=LayerNotFoundError)
 
     def put_layer(
         self, upload: Upload, progress: Callable[[int], object] | None, deadline: float, wanted: Future[None]
     ) -> pb.Layer:
         """The weight is read on this thread. An exception from that, or the end of `wanted`, cancels."""
-        server = self.server_info(deadline)
-        requests = upload.requests(server.limits.max_message_bytes, progress)
-        try:
-            with GATE.visit():
-                return self._upload(requests, server.server_id, deadline, wanted)
-        except KeyboardInterrupt:
-            self._upload_channel.disconnect()  # it may have been left locked
-            raise
+        sent = 0
+
+        def report(servers: int, size: int) -> None:
+            nonlocal sent
+            before, sent = sent, sent + size
+            if progress is not None:
+                progress(sent // servers - before // servers)
+
+        def put(server: Control, info: pb.ServerInfoResponse, servers: int) -> pb.Layer:
+            requests = upload.requests(info.limits.max_message_bytes, partial(report, servers))
+            try:
+                with GATE.visit():
+                    return server._upload(requests, info.server_id, deadline, wanted)
+            except KeyboardInterrupt:
+                server._upload_channel.disconnect()  # it may have been left locked
+                raise
+
+        return self._write(put, deadline)
+
+    def _write(
+        self,
+        write: Callable[["Control", pb.ServerInfoResponse, int], Response],
+        deadline: float,
+        needless: type[FuselineError] | tuple[()] = (),
+    ) -> Response:
+        """On each distinct server in turn. A `needless` error is none, if another server took the write."""
+        if not self._replicas:
+            return write(self, self.server_info(deadline), 1)  # which waits out a reconnection
+        servers: dict[str, tuple[Control, pb.ServerInfoResponse]] = {}
+        errors: dict[str, FuselineError] = {}
+        responses: dict[str, Response] = {}
+        for replica in self._replicas:
+            try:
+                info = replica.server_info(deadline)
+                servers.setdefault(info.server_id, (replica, info))
+            except FuselineError as error:
+                errors[replica._endpoint.target] = error
+        for replica, info in servers.values():
+            try:
+                responses[replica._endpoint.target] = write(replica, info, len(servers))
+            except FuselineError as error:
+                errors[replica._endpoint.target] = error
+            except BaseException as error:
+                error.add_note(f"the write was taken by {', '.join(responses) or 'no server'}")
+                raise
+        failures = {target: error for target, error in errors.items() if not isinstance(error, needless)}
+        if responses and not failures:
+            return next(iter(responses.values()))
+        causes = "; ".join(f"{target}: {error}" for target, error in (failures or errors).items())
+        code = next(iter((failures or errors).values())).code
+        raise error_for(code, f"the write was taken by {', '.join(responses) or 'no server'}; {causes}")
 
     def _upload(
         self, requests: Iterator[bytes], server_id: str, deadline: float, wanted: Future[None]
@@ -146,6 +193,8 @@ class Control:
     def close(self) -> None:
         self._channel.close()
         self._upload_channel.close()
+        for replica in self._replicas:
+            replica.close()
 
     def _unary(
         self,

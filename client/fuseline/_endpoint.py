@@ -4,7 +4,7 @@ import math
 import re
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TypeAlias
 
@@ -37,6 +37,9 @@ _OPTIONS = (
 # link by asking it on another connection: see `Control.reaches`.
 _PING_MILLISECONDS = {False: 10_000, True: 600_000}
 
+_LOCAL_ADDRESS = r"(([\w.-]+\.)?localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[(::1?|::ffff:127[.\d]+)\])(:\d+)?"
+_LOOPBACK = re.compile(rf"((dns|ipv4|ipv6):/*)?{_LOCAL_ADDRESS}(,{_LOCAL_ADDRESS})*", re.IGNORECASE)
+
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 
@@ -59,6 +62,18 @@ class Endpoint:
         credentials = _usual_credentials() if tls is True else tls or None
         return cls(target, credentials, (("authorization", f"Bearer {token.strip()}"),) if token else ())
 
+    def replicas(self) -> list["Endpoint"]:
+        """One for each address, if the target lists several."""
+        scheme, _, addresses = self.target.partition(":")
+        if scheme not in ("ipv4", "ipv6", "unix", "unix-abstract") or "," not in addresses:
+            return []
+        return [replace(self, target=f"{scheme}:{each}") for each in addresses.split(",") if each]
+
+
+def proxy_options(target: str) -> list[tuple[str, int]]:
+    """A proxy's loopback is not this host's, so the proxy variables never apply to it."""
+    return [("grpc.enable_http_proxy", 0)] if _LOOPBACK.fullmatch(target) else []
+
 
 @cache
 def _usual_credentials() -> grpc.ChannelCredentials:
@@ -70,7 +85,8 @@ class LazyChannel:
 
     def __init__(self, endpoint: Endpoint, *, carries_data: bool = True) -> None:
         self.closed = False
-        self._options = (*_OPTIONS, ("grpc.http2.ping_timeout_ms", _PING_MILLISECONDS[carries_data]))
+        ping = ("grpc.http2.ping_timeout_ms", _PING_MILLISECONDS[carries_data])
+        self._options = (*_OPTIONS, ping, *proxy_options(endpoint.target))
         self._endpoint = endpoint
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None

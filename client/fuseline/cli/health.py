@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from fuseline._endpoint import proxy_options
 from fuseline.cli.connection import credentials
 from fuseline.cli.exits import Exit
 
@@ -43,6 +44,7 @@ def _check(options: Namespace, timeout: float) -> tuple[str, str | None]:
 def _channel(options: Namespace) -> grpc.Channel:
     # A channel with its own pool does not inherit the back-off of the attempt before it.
     settings: list[tuple[str, int | str]] = [("grpc.use_local_subchannel_pool", 1)]
+    settings += proxy_options(options.server)
     if (tls := credentials(options)) is None:
         return grpc.insecure_channel(options.server, settings)
     if options.tls_server_name:
