@@ -39,6 +39,9 @@ _UNARY: dict[Op, Callable[[Tensor], Tensor]] = {
     Op.GELU: functional.gelu,
     Op.GELU_TANH: partial(functional.gelu, approximate="tanh"),
 }
+#: By `few_rows`: the rows of one product. Fewer take as long.
+BLOCK_ROWS = {True: 8, False: 48}
+_RANKED_ELEMENTS = 2**23
 _LINE_FLOATS = 16
 _WIDENED_ELEMENTS = 2**22  # of 16-bit weights, held as float32 at one time
 
@@ -93,7 +96,7 @@ class CpuLayer:
         # same shape, and every row begins a cache line. The rows are the product's columns, and as many as
         # fill MKL's tiles, or it would sum some of them in another order than the rest.
         columns = x.shape[1]
-        shape = (8 if few_rows else 48, columns + -columns % _LINE_FLOATS)
+        shape = (BLOCK_ROWS[few_rows], columns + -columns % _LINE_FLOATS)
         block = torch.zeros(shape, dtype=torch.float32, device="cpu")[:, :columns]
         with torch.autocast("cpu", enabled=False):
             for rows, result in zip(x.split(len(block)), out.split(len(block)), strict=True):
@@ -114,8 +117,10 @@ class CpuLayer:
 
 def select_top(scores: Tensor, values: Tensor, indices: Tensor) -> None:
     """Fills `values` and `indices` with each row's largest scores: ties to the lower index, NaN last."""
-    bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0 into +0
-    rank = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).masked_fill_(scores.isnan(), -(2**31))
-    keys = (rank.long() << 32) + torch.arange(scores.shape[1], 0, -1, device="cpu")
-    indices.copy_(keys.topk(values.shape[1]).indices)
+    step = max(1, _RANKED_ELEMENTS // scores.shape[1])
+    for part, chosen in zip(scores.split(step), indices.split(step), strict=True):
+        bits = (part + 0.0).view(torch.int32)  # adding zero turns -0 into +0
+        rank = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).masked_fill_(part.isnan(), -(2**31))
+        keys = (rank.long() << 32) + torch.arange(scores.shape[1], 0, -1, device="cpu")
+        chosen.copy_(keys.topk(values.shape[1]).indices)
     values.copy_(scores.gather(1, indices))

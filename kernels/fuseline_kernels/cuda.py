@@ -1,6 +1,7 @@
 """Layers on a GPU, on the project's own kernels."""
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from . import native
 from .epilogue import Epilogue
 from .packing import Packed, describe, pack, unpack
-from .plan import FEW_ROWS, Plan, Scheme, Shape, ceil_div, plan_launch
+from .plan import FEW_ROWS, SEGMENT_COLUMNS, Plan, Scheme, Shape, ceil_div, plan_launch
 from .program import encode
 from .weights import Weights
 
@@ -22,13 +23,14 @@ class CudaLayer:
         self, weights: Weights, bias: Tensor | None, vectors: Tensor, epilogue: Epilogue, fast: bool
     ) -> None:
         device = vectors.device
-        high = Scheme.SPLIT if weights.dtype == torch.float32 else Scheme.HALF_WEIGHTS
-        self._shape = Shape(weights.out_features, weights.in_features, Scheme.FAST if fast else high)
+        self._shape = Shape(
+            weights.out_features, weights.in_features, Scheme.of(weights.dtype.itemsize, fast)
+        )
         self._hopper = native.kernel_path(device) == "hopper"
         self._packed = pack(weights, self._shape, device)
         self._program = encode(epilogue.program)
         self.bias, self.vectors = bias, vectors
-        self.weight_bytes = sum(tensor.nbytes for tensor in self._packed)
+        self.weight_bytes = self._shape.packed_bytes
         self.shape, self.dtype = (weights.out_features, weights.in_features), weights.dtype
         # The layer may be called next on any stream.
         torch.cuda.current_stream(device).synchronize()
@@ -130,3 +132,22 @@ def select_top(scores: Tensor, values: Tensor, indices: Tensor) -> None:
     )
     results = (tensor.data_ptr() for tensor in (candidates, values, indices))
     gpu.launch("top_k", scores.data_ptr(), rows, columns, k, segments, *results)
+
+
+def load_kernels(device: torch.device) -> None:
+    """Launch each of a layer's kernels once. CUDA loads one at its first launch, which takes milliseconds."""
+    gpu, hopper = native.gpu(device.index), native.kernel_path(device) == "hopper"
+    for scheme, columns in product(Scheme, (512, SEGMENT_COLUMNS + 128)):
+        x, shape = torch.zeros(256, columns, device=device), Shape(128, columns, scheme)
+        out, packed = x.new_empty(256, 128), pack(Weights(x[:128]), shape, device)
+        for rows, few_rows in product((8, 16, 32, 64, 128, 256), (True, False)):
+            # For so few processors, the rows alone choose the tile.
+            plan = plan_launch(shape, rows, few_rows, hopper, 2)
+            workspace = x.new_empty(plan.workspace_bytes, dtype=torch.uint8)
+            gpu.launch(
+                "linear", describe(shape, packed, None, None, ()), _call(x[:rows], out, workspace, plan)
+            )
+    values, indices = torch.empty(1, 1, device=device), torch.empty(1, 1, dtype=torch.int64, device=device)
+    for columns in (1, 2 * _TOP_K_SEGMENT):
+        select_top(torch.zeros(1, columns, device=device), values, indices)
+    torch.cuda.synchronize(device)

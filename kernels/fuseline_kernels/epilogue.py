@@ -1,11 +1,12 @@
 """The epilogue language: a whitelist over Python's expression syntax. Nothing is ever evaluated."""
 
 import ast
+import copy
 import difflib
 import keyword
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -56,6 +57,21 @@ class Epilogue:
         self.uses_input = reader.uses_input
         #: The vectors that the expression reads, in the order that the program numbers them.
         self.vector_names = tuple(reader.used_vectors)
+
+    def with_constants(self, constants: Mapping[str, float]) -> "Epilogue":
+        """A copy in which these vectors are numbers in the program, and so take no memory."""
+        folded = copy.copy(self)
+        folded.vector_names = tuple(name for name in self.vector_names if name not in constants)
+
+        def replaced(operand: Operand) -> Operand:
+            if operand.source != Source.VECTOR:
+                return operand
+            if (name := self.vector_names[operand.position]) in constants:
+                return Operand(Source.CONSTANT, constant=constants[name])
+            return Operand(Source.VECTOR, folded.vector_names.index(name))
+
+        folded.program = tuple(step._replace(operand=replaced(step.operand)) for step in self.program)
+        return folded
 
     def __repr__(self) -> str:
         return f"Epilogue({self.text!r})"

@@ -15,7 +15,7 @@ from .plan import FEW_ROWS
 from .weights import DTYPES, Weights, WeightSource, bias_vector, feature_vector
 
 MAX_TOP_K = 2048
-_SCORE_ELEMENTS = {"cuda": 2**27, "cpu": 2**23}  # top_k ranks this many scores at a time, or one row
+_SCORE_ELEMENTS = {"cuda": 2**27, "cpu": 2**23}  # top_k ranks this many scores at a time, or one tile of rows
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -124,7 +124,9 @@ class FusedLinear(nn.Module):
         indices = torch.empty_like(values, dtype=torch.int64)
         select_top = cuda.select_top if x.is_cuda else cpu.select_top
         step = max(1, _SCORE_ELEMENTS[self.device.type] // self.out_features)
-        if step > FEW_ROWS:
+        if not x.is_cuda:
+            step = cpu.BLOCK_ROWS[few_rows] * max(1, step // cpu.BLOCK_ROWS[few_rows])
+        elif step > FEW_ROWS:
             step -= step % FEW_ROWS  # whole tiles
         workspace = values.new_empty(min(step, len(rows)), self.out_features)
         for start in range(0, len(rows), step):
@@ -200,23 +202,24 @@ class FusedLinear(nn.Module):
         checked = {
             name: feature_vector(f"the vector {name!r}", value, size) for name, value in vectors.items()
         }
-        table = torch.empty(len(self._epilogue.vector_names), size, dtype=torch.float32, device=device)
-        for row, name in enumerate(self._epilogue.vector_names):
-            table[row] = checked[name]
-        bias = None if bias is None else bias_vector(bias, size).to(device)
+        used = {name: checked[name] for name in self._epilogue.vector_names}
+        scalars = {name: vector for name, vector in used.items() if len(vector) < size}
+        epilogue = self._epilogue.with_constants({name: scalar.item() for name, scalar in scalars.items()})
+        table = torch.empty(len(epilogue.vector_names), size, dtype=torch.float32, device=device)
+        for row, name in enumerate(epilogue.vector_names):
+            table[row] = used[name]
+        bias = None if bias is None else bias_vector(bias, size).to(device).expand(size).contiguous()
         self._layer = (
-            cpu.CpuLayer(weights, bias, table, self._epilogue)
+            cpu.CpuLayer(weights, bias, table, epilogue)
             if device.type == "cpu"
-            else cuda.CudaLayer(weights, bias, table, self._epilogue, self.precision == "fast")
+            else cuda.CudaLayer(weights, bias, table, epilogue, self.precision == "fast")
         )
+        self._vectors = used | dict(zip(epilogue.vector_names, table, strict=True))
         self.device = device
-
-    def _vectors(self) -> dict[str, Tensor]:
-        return dict(zip(self._epilogue.vector_names, self._layer.vectors, strict=True))
 
     def _feature_vectors(self) -> dict[str, Tensor]:
         bias = {} if self._layer.bias is None else {"bias": self._layer.bias}
-        return bias | {f"vectors.{name}": vector for name, vector in self._vectors().items()}
+        return bias | {f"vectors.{name}": vector for name, vector in self._vectors.items()}
 
     # The resident form differs by device, so it is kept out of the module's buffers, and these three
     # hooks convert it. Casts such as `model.half()` leave it alone: results follow the input's type.
@@ -224,7 +227,7 @@ class FusedLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = resolve_device(fn(torch.empty(0, device=self.device)).device)
         if device != self.device:
-            self._load(Weights(self._layer), self._layer.bias, self._vectors(), device)
+            self._load(Weights(self._layer), self._layer.bias, self._vectors, device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -232,7 +235,8 @@ class FusedLinear(nn.Module):
         for start, block in Weights(self._layer).blocks(weight.device):
             weight[start : start + len(block)] = block
         destination[prefix + "weight"] = weight
-        destination.update({prefix + key: value for key, value in self._feature_vectors().items()})
+        for key, vector in self._feature_vectors().items():
+            destination[prefix + key] = vector.to(self.device).expand(self.out_features).contiguous()
 
     def _load_from_state_dict(
         self,

@@ -26,6 +26,10 @@ class Scheme(IntEnum):
     HALF_WEIGHTS = 1  # 16-bit weights have no lo: hi·lo + hi·hi
     FAST = 2  # hi·hi
 
+    @classmethod
+    def of(cls, weight_itemsize: int, fast: bool) -> "Scheme":
+        return cls.FAST if fast else cls.SPLIT if weight_itemsize == 4 else cls.HALF_WEIGHTS
+
     @property
     def step_columns(self) -> int:
         return 128 if self == Scheme.FAST else 64
@@ -51,6 +55,12 @@ class Shape(NamedTuple):
     @property
     def padded_out(self) -> int:
         return round_up(self.out_features, STRIP_FEATURES)
+
+    @property
+    def packed_bytes(self) -> int:
+        """Of the float16 planes, and the float32 scales: one for a column and two for a row."""
+        planes = 2 * self.padded_out * self.padded_in * self.scheme.weight_parts
+        return planes + 4 * self.padded_in + 8 * self.padded_out
 
     @property
     def tiles(self) -> int:

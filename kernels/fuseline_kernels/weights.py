@@ -77,13 +77,13 @@ class Weights:
 
 
 def feature_vector(label: str, value: torch.Tensor | float, out_features: int) -> torch.Tensor:
-    """A bias or a named vector as its own float32 `[out]` tensor; a single number is broadcast."""
+    """A bias or a named vector as its own float32 tensor: `[out]`, or `[1]` for a single number."""
     vector = torch.as_tensor(value).detach()
     if vector.is_complex():
         raise ValueError(f"{label} must be real, got {vector.dtype}")
     if vector.shape not in ((), (1,), (out_features,)):
         raise ValueError(f"{label} must have shape [{out_features}] or be a scalar, got {list(vector.shape)}")
-    vector = vector.float().expand(out_features).clone(memory_format=torch.contiguous_format)
+    vector = vector.float().reshape(-1).clone(memory_format=torch.contiguous_format)
     if vector.isnan().any():
         raise ValueError(f"{label} holds NaN at index {int(vector.isnan().nonzero()[0])}")
     return vector

@@ -207,3 +207,14 @@ def test_the_kernels_number_the_machine_as_python_does(enum):
     source = (Path(fuseline_kernels.__file__).parent / "csrc/epilogue.cuh").read_text()
     members = re.search(rf"enum class {enum.__name__} .*?{{(.*?)}}", source, re.DOTALL)[1]
     assert re.findall(r"\w+", members) == ["k" + member.name.title().replace("_", "") for member in enum]
+
+
+def test_a_scalar_gives_the_bits_of_its_vector_and_takes_no_room(device):
+    weight, x, b = torch.randn(40, 8, device=device), torch.randn(70, 8, device=device), torch.randn(40)
+    text, scalars = "where(y > a, y / c, b - a) * d", {"a": 0.3, "c": torch.tensor([7.1]), "d": -3}
+    small = FusedLinear(weight, None, text, {**scalars, "b": b})
+    vectors = {name: torch.as_tensor(value).expand(40) for name, value in scalars.items()}
+    large = FusedLinear(weight, None, text, {**vectors, "b": b})
+    assert torch.equal(small(x), large(x))
+    assert large.resident_bytes - small.resident_bytes == 3 * 39 * 4
+    torch.testing.assert_close(small.state_dict(), large.state_dict(), rtol=0, atol=0)
