@@ -45,7 +45,7 @@ COPY --from=build /out /opt/fuseline
 RUN groupadd --gid 10001 fuseline \
     && useradd --uid 10001 --gid 10001 --no-create-home --home-dir /tmp --shell /usr/sbin/nologin fuseline \
     && install -d -o fuseline -g fuseline /var/lib/fuseline/state /var/lib/fuseline/sockets \
-    && python -c "import fuseline_server.app"
+    && python -c "import fuseline_server.engine.process, fuseline_server.gateway.process"
 
 LABEL org.opencontainers.image.title="Fuseline" \
       org.opencontainers.image.description="GPU-resident weight matrices, served over gRPC"
@@ -56,6 +56,8 @@ ENV FUSELINE_DEVICE=cuda \
     FUSELINE_KERNEL_BUILD=never \
     FUSELINE_KERNEL_CACHE=/opt/fuseline/kernels \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Where GKE mounts the driver. Unlike NVIDIA's runtime, it does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 # A number, since Kubernetes cannot tell from a name that the user is not root.
 USER 10001:10001

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -164,6 +165,15 @@ class Server:
     def metrics_text(self):
         with _DIRECT.open(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=30) as response:
             return response.read().decode()
+
+    def http_status(self, path):
+        """What the metrics port answers."""
+        try:
+            with _DIRECT.open(f"http://127.0.0.1:{self.metrics_port}{path}", timeout=30) as response:
+                return response.status
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code
 
     def samples(self):
         return [s for family in text_string_to_metric_families(self.metrics_text()) for s in family.samples]

@@ -49,6 +49,9 @@ spec:
               value: "10"
             - name: FUSELINE_DRAIN_TIMEOUT
               value: "20"
+            # With no CPU limit, the default would follow the node's cores and not the request below.
+            - name: FUSELINE_FRONT_ENDS
+              value: "4"
             # No client shares the pod.
             - name: FUSELINE_MAX_SHARED_MEMORY_BYTES
               value: "0"
@@ -61,9 +64,9 @@ spec:
               containerPort: 9464
           resources:
             requests:
-              cpu: "3"
+              cpu: "5"
               memory: 8Gi
-            # No CPU limit: throttling the event loop would stall every call at once.
+            # No CPU limit: throttling the engine would stall every call at once.
             limits:
               memory: 8Gi
               nvidia.com/gpu: 1

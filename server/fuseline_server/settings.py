@@ -138,7 +138,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     port = _number(int, 0, 65535)
     flag("--host", "HOST", _host, "the address to listen on")
     flag("--port", "PORT", port, "the gRPC port; 0 takes a free one")
-    flag("--socket-dir", "DIR", Path, "the shared-memory socket's folder (default: a private one)")
+    flag("--socket-dir", "DIR", Path, "the shared-memory socket's folder (default: the temporary one)")
     flag("--metrics-host", "HOST", _host, "the address for Prometheus (default: as --host)")
     flag("--metrics-port", "PORT", port, "the port for Prometheus; 0 takes a free one")
 

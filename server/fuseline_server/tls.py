@@ -37,7 +37,26 @@ def read_certificates(settings: Settings) -> Certificates | None:
             context.load_verify_locations(authorities)
         except ssl.SSLError:
             raise StartupError(f"--tls-client-ca {authorities} holds no PEM certificate") from None
+    _check_kind(pair[1], cert)
     return Certificates(*pair, roots)
+
+
+def _check_kind(chain: bytes, path: Path) -> None:
+    """With any other key the server would start, and every handshake would fail."""
+    # Imported late, since every gateway loads this module.
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.x509.oid import PublicKeyAlgorithmOID
+
+    certificate = x509.load_pem_x509_certificate(chain)
+    key, rsa = certificate.public_key(), PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5
+    kind = key.curve.name if isinstance(key, ec.EllipticCurvePublicKey) else type(key).__name__
+    if certificate.public_key_algorithm_oid != rsa and kind not in ("secp256r1", "secp384r1"):
+        kind = kind.removesuffix("PublicKey").replace("RSA", "RSA-PSS")
+        raise StartupError(
+            f"--tls-cert {path} has a key of the kind {kind}, which gRPC cannot use; "
+            "issue one with an RSA, P-256 or P-384 key"
+        )
 
 
 def _read(path: Path, flag: str) -> bytes:

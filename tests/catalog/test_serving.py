@@ -10,6 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from fuseline import Client, FuselineError, ResourceExhaustedError
 from fuseline_server.catalog import StateFolder
@@ -137,7 +138,7 @@ def test_a_full_disk_is_refused_and_nothing_is_lost(start_server, tmp_path):
             assert str(tmp_path) not in str(caught.value)
         assert served_values(client) == {"fc": 1}
         assert sorted(tmp_path.iterdir()) == before
-        assert StateFolder.read(tmp_path)[0].weight.rows(0, 4).unique().item() == 1
+        assert load_file(StateFolder.check(tmp_path)[0].path)["weight"].unique().item() == 1
 
         resource.prlimit(server.pid, resource.RLIMIT_FSIZE, room)
         client.put_layer("fc", uniform(3, 512), replace=True)

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import resource
 import shutil
 from contextlib import closing, contextmanager
@@ -8,14 +10,14 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import xxhash
 
 from fuseline_server.catalog import StateFolder
+from fuseline_server.catalog import state as state_module
 from fuseline_server.catalog.spec import LayerSpec, Origin
-from fuseline_server.catalog.state_format import file_name
+from fuseline_server.catalog.state_format import file_name, read_layer
 from fuseline_server.catalog.versions import VersionedWeight
-from fuseline_server.errors import Overloaded, StartupError
-
-FORMAT_1 = Path(__file__).parent / "state_format_1"
+from fuseline_server.errors import InternalError, Overloaded, StartupError
 
 
 @dataclass
@@ -34,7 +36,20 @@ def spec(name="fc", value=1.0, shape=(3, 5), **more):
 
 
 def stored(path):
-    return {layer.name: layer.weight.rows(0, 1)[0, 0].item() for layer in StateFolder.read(path)}
+    files = {layer.name: safetensors.torch.load_file(layer.path) for layer in StateFolder.check(path)}
+    return {name: tensors["weight"][0, 0].item() for name, tensors in files.items()}
+
+
+def save(state, layer):
+    try:
+        state.commit(layer.name, state.stage(layer))
+    finally:
+        state.sweep()
+
+
+def delete(state, name):
+    state.commit(name, None)
+    state.sweep()
 
 
 @pytest.fixture
@@ -60,7 +75,7 @@ def test_a_layer_comes_back_with_its_version(state, dtype, shape):
     weight = torch.randn(shape[::-1], dtype=dtype).T
     vectors = {"weight": torch.randn(shape[0]).half(), "größe": torch.randn(shape[0])}
     saved = LayerSpec("fc", Source(weight), torch.tensor(-torch.inf), vectors, "y * weight + größe", "fast")
-    state.save(saved)
+    save(state, saved)
 
     (loaded,) = state.load()
     assert (loaded.origin, loaded.epilogue, loaded.precision) == (Origin.UPLOAD, saved.epilogue, "fast")
@@ -70,8 +85,10 @@ def test_a_layer_comes_back_with_its_version(state, dtype, shape):
     assert torch.equal(tensors["weight"], weight.float() if dtype == torch.float64 else weight)
 
 
-def test_format_1_stays_readable():
-    (layer,) = StateFolder.read(FORMAT_1)
+@pytest.mark.parametrize("folder", ["state_format_1", "state_format_1_checksum"])
+def test_format_1_stays_readable(folder):
+    (file,) = (Path(__file__).parent / folder).iterdir()
+    layer = read_layer(file, file)
     assert (layer.name, layer.epilogue, layer.precision) == ("block.0/fc", "relu(y) * scale", "high")
     assert layer.weight.dtype == torch.bfloat16
     assert layer.weight.rows(0, 2).tolist() == [[1, 2, 3], [-4, 5, 0.5]]
@@ -81,10 +98,10 @@ def test_format_1_stays_readable():
 
 def test_saving_replaces_and_deleting_removes(state):
     for layer in (spec("a"), spec("b", 2.0), spec("a", 3.0)):
-        state.save(layer)
+        save(state, layer)
     assert stored(state.path) == {"a": 3, "b": 2}
-    state.delete("b")
-    state.delete("b")
+    delete(state, "b")
+    delete(state, "b")
     assert stored(state.path) == {"a": 3}
 
 
@@ -109,17 +126,66 @@ def test_names_neither_leave_the_folder_nor_collide():
 
 
 def test_a_full_disk_changes_nothing(state):
-    state.save(spec())
+    save(state, spec())
     before = sorted(state.path.iterdir())
     with room_for(10_000), pytest.raises(Overloaded, match=r"disk .* is full") as caught:
-        state.save(spec(value=2.0, shape=(100, 100)))
+        save(state, spec(value=2.0, shape=(100, 100)))
     assert str(state.path) not in str(caught.value)
     assert sorted(state.path.iterdir()) == before
     assert stored(state.path) == {"fc": 1}
 
 
+@pytest.mark.parametrize("name", ["fc", "new"])
+@pytest.mark.parametrize("deleting", [False, True])
+def test_a_change_that_cannot_be_synced_is_undone(state, monkeypatch, name, deleting):
+    def fail(_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    save(state, spec())
+    staged = None if deleting else state.stage(spec(name, 2.0))
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(InternalError, match="Input/output error"):
+        state.commit(name, staged)
+    state.sweep()
+    assert stored(state.path) == {"fc": 1}
+    assert {path.name for path in state.path.iterdir()} == {".lock", file_name("fc")}
+
+
+def test_the_checksum_is_as_the_manual_says(state):
+    save(state, spec(bias=torch.ones(3)))
+    path = state.path / file_name("fc")
+    with safetensors.safe_open(path, "pt") as reader:
+        checksum = reader.metadata()["checksum"]
+    assert xxhash.xxh3_64_hexdigest(path.read_bytes().replace(checksum.encode(), b"0" * 16)) == checksum
+
+
+def test_damage_to_any_byte_is_refused_by_the_file_s_name(state):
+    vectors = {"a": torch.ones(3), "b": torch.ones(1)}
+    save(state, spec(bias=torch.ones(3), vectors=vectors, epilogue="y * a + b - 2"))
+    path = state.path / file_name("fc")
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        for bit in (0x01, 0x40):
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
+            with pytest.raises(StartupError, match=path.name):
+                StateFolder.check(state.path)
+
+
+def test_a_check_reads_one_version_of_a_file_and_passes_over_one_that_is_deleted(state, monkeypatch):
+    def changing(path, source, real=state_module.read_layer):
+        layer = real(path, source)
+        save(state, spec("a", 2.0, shape=(7, 7)))
+        delete(state, "b")
+        return layer
+
+    for name in "ab":
+        save(state, spec(name))
+    monkeypatch.setattr(state_module, "read_layer", changing)
+    assert [(layer.name, layer.weight.shape) for layer in StateFolder.check(state.path)] == [("a", (3, 5))]
+
+
 def test_one_folder_has_one_server_but_can_be_checked(state):
-    state.save(spec())
+    save(state, spec())
     (writing := state.path / "tmp1234.fuseline-partial").write_bytes(b"half")
     (notes := state.path / "notes.txt").write_text("someone else's")
     with pytest.raises(StartupError, match="in use by another server"):
@@ -134,7 +200,7 @@ def test_one_folder_has_one_server_but_can_be_checked(state):
 
 
 def test_reading_an_absent_folder_creates_nothing(tmp_path):
-    assert StateFolder.read(tmp_path / "absent") == []
+    assert StateFolder.check(tmp_path / "absent") == []
     assert not any(tmp_path.iterdir())
 
 
@@ -145,7 +211,7 @@ def test_a_file_is_no_folder(tmp_path):
 
 
 def test_an_upload_that_a_file_would_hide_is_refused(state):
-    state.save(spec())
+    save(state, spec())
     with pytest.raises(StartupError, match=f"'fc' .* also uploaded.*{file_name('fc')}"):
         state.load(reserved={"fc"})
 
@@ -169,7 +235,7 @@ def newer(path):
     ],
 )
 def test_a_file_that_cannot_be_trusted_stops_the_start_and_is_kept(state, change, message):
-    state.save(spec())
+    save(state, spec())
     change(state.path / file_name("fc"))
     before = {path: path.read_bytes() for path in state.path.iterdir()}
     with pytest.raises(StartupError, match=message):

@@ -260,3 +260,13 @@ def test_the_packages_import_together_in_either_order(step):
     subprocess.run(
         [sys.executable, "-c", f"import {', '.join(modules)}"], env=server_environment(), check=True
     )
+
+
+@pytest.mark.parametrize("none", [{"int64_param": 0}, {"uint64_param": 0}, {"string_param": ""}, {}])
+def test_an_empty_sequence_id_is_no_sequence(server, client, none):
+    request = triton.service_pb2.ModelInferRequest(model_name="oip/up", raw_input_contents=[X.tobytes()])
+    request.inputs.add(name="x", datatype="FP32", shape=X.shape)
+    request.parameters["sequence_id"].CopyFrom(triton.service_pb2.InferParameter(**none))
+    with grpc.insecure_channel(server.address) as channel:
+        reply = triton.service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request, timeout=60)
+    assert reply.raw_output_contents[0] == client.dense("oip/up", X).tobytes()

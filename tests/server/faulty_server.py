@@ -16,6 +16,7 @@ They are injected where every batch passes: in what `Model.bind` returns, and in
 Preparing any layer waits while the file `slow-load` exists, and runs out of memory while `no-memory` does.
 While `small-gpu` exists, preparing a layer leaves torch 128 MiB of the GPU, for good: its allocator then
 really runs out, and other processes do not. `modest-gpu` leaves 1 GiB.
+An upload that has been written to the state folder waits before its commit while `slow-store` exists.
 The device is lost as soon as the file `lost` exists.
 If `impatient` exists at the start, a batch counts as stuck, and a gateway as hung, after 3 s. Whatever --host
 says, gRPC listens on loopback alone. If `hasty-gateways` exists at the start, they run faulty_gateway.py.
@@ -31,6 +32,7 @@ import torch
 
 from fuseline_server.__main__ import main
 from fuseline_server.access import Access
+from fuseline_server.catalog import StateFolder
 from fuseline_server.engine import process, runner, supervisor
 from fuseline_server.engine.cpu import CpuDevice
 from fuseline_server.engine.cuda import CudaDevice
@@ -81,6 +83,12 @@ def prepare(loader, spec, may_borrow, real=Loader._prepare):
     return layer
 
 
+def stage(folder, spec, real=StateFolder.stage):
+    staged = real(folder, spec)
+    wait_at("slow-store")
+    return staged
+
+
 def losable(real):
     def synchronize(device):
         if (FOLDER / "lost").exists():
@@ -107,6 +115,7 @@ if (FOLDER / "impatient").exists():
 process.serve = serve
 Layer.bind = bind
 Loader._prepare = prepare
+StateFolder.stage = stage
 for device in (CpuDevice, CudaDevice):
     device.synchronize = losable(device.synchronize)
 main()

@@ -5,6 +5,7 @@ None of these takes more than its own share of the GPU, so they can run side by 
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from fuseline_server.catalog import StateFolder
 from tests.harness import run_server, wait_until
@@ -98,8 +99,8 @@ def test_a_large_file_and_a_large_upload_agree_and_leave_no_copy_on_the_gpu(star
         for server, stubs in ((from_file, first), (uploaded, second)):
             wait_until(lambda server=server: reserved(server) < layer.resident_bytes + 28 * MIB)
             np.testing.assert_array_equal(stubs.matvec("fc", x), weight.astype(np.float32) @ x)
-    (stored,) = StateFolder.read(tmp_path / "state")
-    assert np.array_equal(stored.weight.rows(0, len(weight)), weight)
+    (stored,) = StateFolder.check(tmp_path / "state")
+    assert np.array_equal(load_file(stored.path)["weight"], weight)
 
 
 def test_a_failed_kernel_build_stops_the_server(tmp_path):

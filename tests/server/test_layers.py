@@ -9,6 +9,9 @@ from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.catalog.spec import LayerSpec
 from fuseline_server.catalog.versions import VersionedWeight
+from fuseline_server.engine.cpu import CpuDevice
+from fuseline_server.engine.loader import Loader
+from fuseline_server.errors import LimitExceeded, Overloaded
 from tests.harness import descriptors, resident_bytes, wait_until
 from tests.server.stubs import Stubs, Weight, header, integers, refused, unique_name, upload_messages
 
@@ -124,6 +127,30 @@ def test_a_bad_upload_names_its_cause_and_leaves_the_old_layer(stubs, cause):
 def test_a_name_that_could_break_a_path_log_or_metric_is_refused(stubs, name):
     with refused("INVALID_ARGUMENT", "name"):
         stubs.put(name, W)
+
+
+def test_an_upload_that_cannot_fit_is_refused_from_its_header(stubs):
+    huge = np.broadcast_to(np.float32(0), (1 << 28, 1 << 16))
+    with refused("RESOURCE_EXHAUSTED", "the device's memory"):
+        stubs.rpc.PutLayer(iter([header(unique_name(), huge)]))
+
+
+def test_a_layer_needs_room_at_its_own_width_and_beside_the_others():
+    device = CpuDevice()
+    device.total_memory = 4 * W.size
+    loader = Loader(device, None, None)
+    loader.check_room(LayerSpec("fits", Weight(W)), 0)
+    loader.check_room(LayerSpec("half", Weight(W.astype(np.float16))), 2 * W.size)
+    with pytest.raises(Overloaded, match=r"of which layers take 1$"):
+        loader.check_room(LayerSpec("crowded", Weight(W)), 1)
+    with pytest.raises(LimitExceeded, match=f"would take {8 * W.size} bytes"):
+        loader.check_room(LayerSpec("large", Weight(np.tile(W, 2)), precision="fast"), 0)
+
+
+def test_a_layer_has_a_limit_of_vectors(stubs):
+    vectors = {f"v{number}": np.ones(1, np.float32) for number in range(257)}
+    with refused("RESOURCE_EXHAUSTED", "at most 256 vectors"):
+        stubs.new_layer(W, B, vectors)
 
 
 def test_only_one_of_several_uploads_to_a_new_name_wins(stubs):

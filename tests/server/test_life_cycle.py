@@ -1,7 +1,9 @@
 import json
+import os
 import signal
 import socket
 import struct
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from fuseline import Client
 from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_server.engine import devices
+from fuseline_server.errors import StartupError
 from tests.harness import run_server, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.stubs import Stubs, integers, refused
@@ -64,7 +68,7 @@ def test_idle_clients_do_not_hold_up_an_exit_and_the_log_is_json(start_server):
         socket_path = Path(stubs.rpc.ServerInfo(pb.ServerInfoRequest(want_ticket=True)).socket_path)
         server.process.send_signal(signal.SIGINT)
         assert server.wait(15) == 0
-    assert not socket_path.parent.exists()
+    assert not socket_path.exists()
     events = [json.loads(line) for line in server.log.splitlines()]
     assert all({"time", "level", "message"} <= event.keys() for event in events)
     added = next(event for event in events if event["message"] == "layer added")
@@ -148,3 +152,25 @@ def test_a_busy_port_is_a_one_line_error(server, flag):
 
 def test_a_missing_gpu_is_an_error_when_one_was_asked_for():
     assert "needs a GPU" in only_error(run_server("--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}))
+
+
+@pytest.mark.parametrize("choice", ["auto", "cuda"])
+def test_a_driver_too_old_for_torch_stops_the_start(monkeypatch, choice):
+    monkeypatch.setattr(devices, "driver_version", lambda: (12, 4))
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    with pytest.raises(StartupError, match=r"driver is too old: it runs CUDA up to 12\.4.* built for 13\.0"):
+        devices.open_device(choice)
+    assert devices.open_device("cpu").kernel_path == "cpu"
+
+
+def test_the_next_server_removes_the_socket_of_one_that_was_killed(start_server):
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as dead:
+            dead.bind(f"{folder}/fuseline-{'0' * 16}.sock")
+        os.utime(f"{folder}/fuseline-{'0' * 16}.sock", (0, 0))
+        following = start_server(env={"TMPDIR": folder})
+        (own,) = Path(folder).glob("fuseline*")
+        assert own.stat().st_mode & 0o777 == 0o600
+        following.terminate()
+        assert following.wait() == 0
+        assert not list(Path(folder).glob("fuseline*"))

@@ -1,4 +1,6 @@
+import contextlib
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -169,3 +171,33 @@ def test_bad_tls_files_are_named(keys, cert, key, authorities, cause):
         read_certificates(
             Settings(tls_cert=keys / cert, tls_key=keys / key, tls_client_ca=keys / authorities)
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "refusal"),
+    [
+        ("rsa:2048", None),
+        ("ec -pkeyopt ec_paramgen_curve:P-256", None),
+        ("ec -pkeyopt ec_paramgen_curve:P-384", None),
+        ("ec -pkeyopt ec_paramgen_curve:P-521", "secp521r1"),
+        ("ed25519", "Ed25519"),
+        ("ed448", "Ed448"),
+        ("rsa-pss", "RSA-PSS"),
+    ],
+)
+def test_a_certificate_is_refused_exactly_if_grpc_cannot_use_it(tmp_path, kind, refusal):
+    command = f"openssl req -x509 -newkey {kind} -nodes -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", "key", "-out", "cert"], cwd=tmp_path, check=True)
+    key, cert = ((tmp_path / name).read_bytes() for name in ("key", "cert"))
+    bare, code = grpc.server(ThreadPoolExecutor(1)), None
+    with contextlib.suppress(RuntimeError):
+        port = bare.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, cert)]))
+        bare.start()
+        with Stubs(f"127.0.0.1:{port}", credentials=grpc.ssl_channel_credentials(cert)) as stubs:
+            code = stubs.rpc.ServerInfo.future(pb.ServerInfoRequest(), timeout=30).code()
+    bare.stop(None)
+    assert (code is grpc.StatusCode.UNIMPLEMENTED) == (refusal is None)
+
+    refusing = pytest.raises(StartupError, match=f"{tmp_path}/cert has a key of the kind {refusal},")
+    with refusing if refusal else contextlib.nullcontext():
+        read_certificates(Settings(tls_cert=tmp_path / "cert", tls_key=tmp_path / "key"))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 
 from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
@@ -157,9 +157,11 @@ def test_the_server_says_where_it_runs(server, stubs):
     assert stubs.health() == "SERVING"
 
 
-def test_reflection_describes_the_service(stubs):
-    reflect = reflection_pb2_grpc.ServerReflectionStub(stubs.channel).ServerReflectionInfo
-    request = reflection_pb2.ServerReflectionRequest
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_describes_the_service(stubs, version):
+    request, response = reflection_pb2.ServerReflectionRequest, reflection_pb2.ServerReflectionResponse
+    path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+    reflect = stubs.channel.stream_stream(path, request.SerializeToString, response.FromString)
     listed, found = reflect(
         iter([request(list_services=""), request(file_containing_symbol="fuseline.v1.Fuseline")])
     )

@@ -31,7 +31,8 @@ def report(specs: Sequence[LayerSpec]) -> str:
     if not specs:
         return "No layers would be served until one is uploaded."
     for spec in specs:
-        _check_finite(spec)
+        if spec.origin is not Origin.UPLOAD:  # `StateFolder.check` has read those
+            _check_finite(spec)
     count = f"{len(specs)} layer{'s' if len(specs) > 1 else ''}"
     lines = [
         *(f"From {source}:\n{_table(list(group))}\n" for source, group in groupby(specs, _source)),

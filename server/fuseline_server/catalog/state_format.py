@@ -3,25 +3,30 @@
 import hashlib
 import json
 import re
-import struct
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+import numpy as np
 import torch
+import xxhash
 from safetensors import safe_open
 
-from fuseline.checkpoints import CheckpointError, open_checkpoint, pick_layer
-from fuseline.checkpoints.errors import reading
+from fuseline.checkpoints.errors import CheckpointError, reading
 from fuseline_kernels.weights import Weights
 from fuseline_server.catalog.file_layer import FileLayer, refusing
 from fuseline_server.catalog.spec import LayerSpec, Origin
+from fuseline_server.catalog.versions import raw_bytes
+from fuseline_server.errors import StartupError
 
 FORMAT = 1
 SUFFIX = ".safetensors"
 
 _FORMAT_KEY = "fuseline_format"
+_KEYS = {_FORMAT_KEY, "name", "epilogue", "precision"}
 _VECTOR_PREFIX = "vectors."
-_DTYPE_CODES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_BLANK_CHECKSUM = b"0" * 16
+_LENGTH_BYTES = 8
 
 
 def file_name(layer_name: str) -> str:
@@ -33,12 +38,12 @@ def file_name(layer_name: str) -> str:
 def write_layer(spec: LayerSpec, stream: IO[bytes]) -> None:
     """Write block by block: the safetensors library can only save tensors that are whole in memory."""
     weights = Weights(spec.weight)
-    outputs, inputs = weights.out_features, weights.in_features
     vectors = {_VECTOR_PREFIX + name: vector for name, vector in spec.vectors.items()}
     if spec.bias is not None:
         vectors["bias"] = spec.bias
 
     metadata = {
+        "checksum": _BLANK_CHECKSUM.decode(),
         _FORMAT_KEY: str(FORMAT),
         "name": spec.name,
         "epilogue": spec.epilogue,
@@ -47,62 +52,103 @@ def write_layer(spec: LayerSpec, stream: IO[bytes]) -> None:
     header: dict[str, object] = {"__metadata__": metadata}
     # The weight goes last, where an odd count of 16-bit elements cannot misalign anything.
     layout = [
-        *((name, torch.float32, [outputs]) for name in vectors),
-        ("weight", weights.dtype, [outputs, inputs]),
+        *((name, torch.float32, [vector.numel()]) for name, vector in vectors.items()),
+        ("weight", weights.dtype, [weights.out_features, weights.in_features]),
     ]
-    end = 0
+    end, codes = 0, {dtype: code for code, dtype in _DTYPES.items()}
     for name, dtype, shape in layout:
         start, end = end, end + torch.Size(shape).numel() * dtype.itemsize
-        header[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    checksum = xxhash.xxh3_64()
 
-    stream.write(struct.pack("<Q", len(text)) + text)
+    def write(data: bytes | memoryview) -> None:
+        stream.write(data)
+        checksum.update(data)
+
+    write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
     for vector in vectors.values():
-        _write_tensor(vector.float().reshape(-1).expand(outputs), stream)
+        write(raw_bytes(vector.float()))
     for _, block in weights.blocks(torch.device("cpu")):
-        _write_tensor(block, stream)
+        write(raw_bytes(block))
+    stream.seek(_LENGTH_BYTES + text.index(_BLANK_CHECKSUM))
+    stream.write(checksum.hexdigest().encode())
 
 
-def read_layer(path: Path) -> FileLayer:
-    """Raises `StartupError` for a file that this release did not, or could not, have written."""
-    with refusing():
-        name, epilogue, precision = _read_metadata(path)
-        checkpoint = open_checkpoint(path)
+def read_layer(path: Path, source: Path) -> FileLayer:
+    """The layer of the file called `path`, which is read through `source`. Raises `StartupError`.
+
+    Only reading the weight's rows to their end shows that the checksum holds.
+    """
+    with refusing(), reading(path), safe_open(source, framework="pt") as reader:
+        metadata = _checked(path, reader.metadata() or {})
         vectors = {
-            key.removeprefix(_VECTOR_PREFIX): key
-            for key in checkpoint.tensors
+            key.removeprefix(_VECTOR_PREFIX): reader.get_tensor(key).clone()
+            for key in reader.offset_keys()
             if key.startswith(_VECTOR_PREFIX)
         }
-        bias = "bias" if "bias" in checkpoint.tensors else None
-        layer = pick_layer(checkpoint, name, weight="weight", bias=bias, vectors=vectors, transpose=False)
-    with refusing(str(path)):
-        return FileLayer.of(layer, Origin.UPLOAD, epilogue, precision)
+        return FileLayer(
+            name=metadata["name"],
+            weight=_StoredWeight(path, source, metadata.get("checksum")),
+            bias=reader.get_tensor("bias").clone() if "bias" in reader.offset_keys() else None,
+            vectors=vectors,
+            epilogue=metadata["epilogue"],
+            precision=metadata["precision"],
+            origin=Origin.UPLOAD,
+            path=path,
+        )
 
 
-def _write_tensor(tensor: torch.Tensor, stream: IO[bytes]) -> None:
-    # A lone element counts as contiguous whatever its stride, which a view as bytes refuses.
-    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
-    stream.write(flat.view(torch.uint8).numpy().data)
+class _StoredWeight:
+    """A `WeightSource` that checks the file as its rows pass, so that loading reads nothing an extra time."""
+
+    def __init__(self, path: Path, source: Path, checksum: str | None) -> None:
+        self._path, self._source, self._checksum = path, source, checksum
+        with source.open("rb") as file:
+            length = file.read(_LENGTH_BYTES)
+            text = file.read(int.from_bytes(length, "little"))
+            entry: dict[str, Any] = json.loads(text)["weight"]
+            blank = text if checksum is None else text.replace(checksum.encode(), _BLANK_CHECKSUM, 1)
+            self._hash = xxhash.xxh3_64(length + blank)
+            self._hash.update(file.read(entry["data_offsets"][0]))
+            self._start, self._hashed_rows = file.tell(), 0
+        outputs, inputs = entry["shape"]
+        self.shape, self.dtype = (outputs, inputs), _DTYPES[entry["dtype"]]
+
+    def rows(self, start: int, stop: int) -> torch.Tensor:
+        row_bytes = self.shape[1] * self.dtype.itemsize
+        with reading(self._path):
+            offset = self._start + start * row_bytes
+            data = np.fromfile(self._source, np.uint8, (stop - start) * row_bytes, offset=offset)
+            block = torch.from_numpy(data).view(self.dtype).view(stop - start, self.shape[1])
+        if self._checksum is not None and start == self._hashed_rows:
+            self._hash.update(data.data)
+            self._hashed_rows = stop
+            if stop == self.shape[0] and self._hash.hexdigest() != self._checksum:
+                raise ValueError("its bytes do not match its checksum")
+        return block
 
 
-def _read_metadata(path: Path) -> tuple[str, str, str]:
-    with reading(path):
-        with safe_open(path, framework="numpy") as reader:
-            metadata = reader.metadata() or {}
-        if _FORMAT_KEY not in metadata:
-            raise CheckpointError(
-                path, "is not an uploaded layer; keep other weight files out of --state-dir"
-            )
-        if metadata[_FORMAT_KEY] != str(FORMAT):
-            raise CheckpointError(
-                path,
-                f"has state format {metadata[_FORMAT_KEY]}, and this release reads format {FORMAT}; "
-                "run the newer release that wrote it, or move it away and upload the layer again",
-            )
-        # Under another file name, the layer would outlive its own deletion.
-        if path.name != (expected := file_name(metadata["name"])):
-            raise CheckpointError(
-                path, f"holds the layer {metadata['name']!r}, so it must be called {expected}"
-            )
-        return metadata["name"], metadata["epilogue"], metadata["precision"]
+def damaged(path: Path, cause: object) -> StartupError:
+    """For a file whose header could be read. It held a layer that loaded when it was written."""
+    problem = f"is damaged ({cause}); restore it, or move it away and upload the layer again"
+    return StartupError(str(CheckpointError(path, problem)))
+
+
+def _checked(path: Path, metadata: dict[str, str]) -> dict[str, str]:
+    if _FORMAT_KEY not in metadata:
+        raise CheckpointError(path, "is not an uploaded layer; keep other weight files out of --state-dir")
+    if metadata[_FORMAT_KEY] != str(FORMAT):
+        raise CheckpointError(
+            path,
+            f"has state format {metadata[_FORMAT_KEY]}, and this release reads format {FORMAT}; "
+            "run the newer release that wrote it, or move it away and upload the layer again",
+        )
+    # Damage to the checksum's own key must not make this look like a file from before checksums.
+    if odd := (metadata.keys() - {"checksum"}) ^ _KEYS:
+        raise CheckpointError(path, f"is damaged: its metadata has or lacks the key {min(odd)!r}")
+    # Under another file name, the layer would outlive its own deletion.
+    if path.name != (expected := file_name(metadata["name"])):
+        raise CheckpointError(path, f"holds the layer {metadata['name']!r}, so it must be called {expected}")
+    return metadata

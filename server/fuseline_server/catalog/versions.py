@@ -25,7 +25,7 @@ class VersionedWeight:
         block = self._spec.weight.rows(start, stop)
         if start == self._hashed_rows:
             block = _narrowed(block).contiguous()
-            self._hash.update(_raw(block))
+            self._hash.update(raw_bytes(block))
             self._hashed_rows += block.shape[0]
         return block
 
@@ -52,7 +52,7 @@ class VersionedWeight:
         digest.update(json.dumps(description).encode())
         for vector in (spec.bias, *(spec.vectors[name] for name in names)):
             if vector is not None:
-                digest.update(_raw(vector.float().reshape(-1).expand(out_features)))
+                digest.update(raw_bytes(vector.float().reshape(-1).expand(out_features)))
         return digest.hexdigest()
 
 
@@ -60,7 +60,7 @@ def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def _raw(tensor: torch.Tensor) -> memoryview:
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
     flat = tensor.detach().cpu().contiguous().view(-1)
     # A lone element counts as contiguous whatever its stride, which a view as bytes refuses.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

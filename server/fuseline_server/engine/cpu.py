@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -39,7 +41,12 @@ class CpuDevice:
         self.name = f"{platform.machine()} CPU"
         self.kernel_path = "cpu"
         self.total_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):  # no control group, or a limit of "max"
+            self.total_memory = min(self.total_memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
         self.batch_products = 1 << 32
+
+    def weight_bytes(self, outputs: int, inputs: int, dtype: torch.dtype, fast: bool) -> int:
+        return outputs * inputs * dtype.itemsize
 
     def new_stream(self, priority: int) -> Stream:
         return CpuStream()

@@ -16,10 +16,21 @@ import torch
 
 from fuseline._codec import Array
 from fuseline_kernels import kernel_path
+from fuseline_kernels.cuda import load_kernels
+from fuseline_kernels.plan import Scheme, Shape
 from fuseline_server.engine.device import ENDED, Stream
 
 _LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the host's driver runs, or None if there is no driver."""
+    try:
+        ctypes.CDLL(_LIBRARY).cuDriverGetVersion(byref(version := c_int()))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 class _Driver:
@@ -108,6 +119,11 @@ class CudaDevice:
         self._streams: list[CudaStream] = []
         self._lending = threading.Lock()
         self._loan: Callable[[], torch.Tensor | None] = lambda: None
+        load_kernels(device)
+        self.trim()
+
+    def weight_bytes(self, outputs: int, inputs: int, dtype: torch.dtype, fast: bool) -> int:
+        return Shape(outputs, inputs, Scheme.of(dtype.itemsize, fast)).packed_bytes
 
     def new_stream(self, priority: int) -> Stream:
         stream = CudaStream(self._driver, self.torch_device, priority)

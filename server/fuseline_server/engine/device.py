@@ -40,6 +40,9 @@ class Device(Protocol):
     batch_products: int
     """See `Capacity`."""
 
+    def weight_bytes(self, outputs: int, inputs: int, dtype: torch.dtype, fast: bool) -> int:
+        """What a layer's weight takes once it is resident."""
+
     def new_stream(self, priority: int) -> Stream:
         """The kernels of a stream with a higher priority, from 0 to 2, overtake the others."""
 

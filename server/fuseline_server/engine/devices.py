@@ -6,7 +6,7 @@ import torch
 
 from fuseline_kernels import KernelBuildError
 from fuseline_server.engine.cpu import CpuDevice
-from fuseline_server.engine.cuda import CudaDevice
+from fuseline_server.engine.cuda import CudaDevice, driver_version
 from fuseline_server.engine.device import Device
 from fuseline_server.errors import StartupError
 
@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 def open_device(choice: str) -> Device:
     device: Device
+    if choice != "cpu":
+        _check_driver()
     if choice == "cpu":
         device = CpuDevice()
     elif choice == "auto" and not torch.cuda.is_available():
@@ -25,6 +27,16 @@ def open_device(choice: str) -> Device:
     fields = {"device": device.torch_device, "device_name": device.name, "kernel_path": device.kernel_path}
     logger.info("device ready", extra=fields)
     return device
+
+
+def _check_driver() -> None:
+    """To torch a GPU with an old driver is no GPU, and `auto` would then serve on the CPU."""
+    built, driver = torch.version.cuda, driver_version()
+    if built and driver and driver[0] < int(built.partition(".")[0]):
+        raise StartupError(
+            f"the NVIDIA driver is too old: it runs CUDA up to {driver[0]}.{driver[1]}, and this torch is "
+            f"built for {built}; upgrade the driver, install a torch for its CUDA, or set --device cpu"
+        )
 
 
 def _open_gpu(index: int) -> Device:

@@ -4,12 +4,13 @@ from collections.abc import Awaitable, Callable
 from io import FileIO
 
 from fuseline_kernels import FEW_ROWS, MAX_TOP_K
+from fuseline_server.catalog.state import StateFolder
 from fuseline_server.engine.chunked_calls import ChunkedCalls
 from fuseline_server.engine.device import Device
 from fuseline_server.engine.listener import Listener
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.regions import Regions
-from fuseline_server.engine.registry import Registry, Store, uninterrupted
+from fuseline_server.engine.registry import Registry, uninterrupted
 from fuseline_server.engine.runner import Runner
 from fuseline_server.engine.slots import Slots
 from fuseline_server.engine.uploads import Upload, Uploads
@@ -29,7 +30,7 @@ class Engine:
         self,
         settings: Settings,
         device: Device,
-        store: Store | None,
+        store: StateFolder | None,
         ledger: Ledger,
         metrics: Metrics,
         broadcast: Callable[..., Awaitable[None]],
@@ -39,14 +40,14 @@ class Engine:
         self.device_info = DeviceInfo(str(device.torch_device), device.name, device.kernel_path, capacity)
         self.metrics = metrics
         models: dict[int, Model] = {}
-        slots = Slots(device, capacity, models, metrics.layers)
+        slots = Slots(device, capacity, models, metrics.histograms)
         self.regions = Regions(device, settings.max_shared_memory_bytes)
         self.busy_poll = settings.busy_poll if device.torch_device.type == "cuda" else 0.0
         self.runner = Runner(device, slots, self.regions.addresses, ledger, self.busy_poll)
         self.loader = Loader(device, slots, lose)
         self.calls = ChunkedCalls(metrics, settings.max_queue_calls + _REMEMBERED_CALLS)
         self.registry = Registry(models, self.loader, store, self.calls, metrics, broadcast)
-        self.uploads = Uploads(self.registry, self.loader, settings.state_dir, device.total_memory)
+        self.uploads = Uploads(self.registry, self.loader, settings.state_dir)
 
 
 class EngineService:

@@ -7,7 +7,7 @@ import secrets
 import socket
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -26,7 +26,7 @@ _SOCKET_PATTERN = "[0-9a-f]" * 16 + ".sock"
 
 
 class Listener:
-    """Any user may connect, but only a ticket from ServerInfo admits: so tokens and TLS guard this too.
+    """Only a ticket from ServerInfo admits: so tokens and TLS guard this too.
 
     Tickets are kept here, so that each is used once whichever gateway gave it out.
     """
@@ -42,19 +42,21 @@ class Listener:
 
     @contextlib.contextmanager
     def listening(self, folder: Path | None, server_id: str) -> Iterator[None]:
+        """Without a `folder`, the socket lies among the temporary files, and is for this user alone."""
+        prefix, mode = ("", 0o666) if folder else ("fuseline-", 0o600)
+        folder = folder or Path(tempfile.gettempdir())
         with contextlib.ExitStack() as stack:
             try:
-                folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fuseline-")))
                 folder.mkdir(parents=True, exist_ok=True)
-                self._path = folder.absolute() / f"{server_id}.sock"
-                _remove_dead_sockets(folder)
+                self._path = folder.absolute() / f"{prefix}{server_id}.sock"
+                _remove_dead_sockets(folder.glob(prefix + _SOCKET_PATTERN))
                 self._listener.bind(str(self._path))
                 stack.callback(self._path.unlink, missing_ok=True)
+                self._path.chmod(mode)
                 self._listener.listen(socket.SOMAXCONN)
-                self._path.chmod(0o666)
             except OSError as error:
                 raise StartupError(
-                    f"cannot make the shared-memory socket in {folder or 'a temporary folder'}: "
+                    f"cannot make the shared-memory socket in {folder}: "
                     f"{error.strerror or error}; choose another --socket-dir, "
                     "or set --max-shared-memory-bytes 0"
                 ) from None
@@ -110,9 +112,9 @@ class Listener:
         return False
 
 
-def _remove_dead_sockets(folder: Path) -> None:
+def _remove_dead_sockets(paths: Iterable[Path]) -> None:
     """Those of servers that were killed. Several live ones may share the folder."""
-    for path in folder.glob(_SOCKET_PATTERN):
+    for path in paths:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe, contextlib.suppress(OSError):
             probe.setblocking(False)
             try:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fuseline_kernels import FEW_ROWS, FusedLinear, WeightSource
+from fuseline_kernels import FusedLinear, WeightSource
 from fuseline_kernels.weights import Weights
 from fuseline_server.allocator import return_free_pages
 from fuseline_server.catalog.spec import LayerSpec
@@ -16,7 +16,14 @@ from fuseline_server.catalog.versions import VersionedWeight
 from fuseline_server.engine.device import Device, is_out_of_memory
 from fuseline_server.engine.slots import Slots
 from fuseline_server.engine.spool import Spool
-from fuseline_server.errors import InternalError, InvalidRequest, Overloaded, ServerError, Unavailable
+from fuseline_server.errors import (
+    InternalError,
+    InvalidRequest,
+    LimitExceeded,
+    Overloaded,
+    ServerError,
+    Unavailable,
+)
 from fuseline_server.models.layer import Layer
 from fuseline_server.models.model import Model
 
@@ -34,6 +41,16 @@ class Loader:
         self._on_device_lost = on_device_lost
         self._thread = ThreadPoolExecutor(1, "loader", initializer=device.new_stream(0).enter)
         self._spools: weakref.WeakSet[Spool] = weakref.WeakSet()
+
+    def check_room(self, spec: LayerSpec, taken: int) -> None:
+        """Refuse a layer that cannot fit beside the bytes that are `taken`, from its shape alone."""
+        (outputs, inputs), total = spec.weight.shape, self._device.total_memory
+        size = self._device.weight_bytes(outputs, inputs, spec.weight.dtype, spec.precision == "fast")
+        if size + taken > total:
+            raise (LimitExceeded if size > total else Overloaded)(
+                f"layer '{spec.name}' would take {size} bytes, but the device's memory is {total}, "
+                f"of which layers take {taken}"
+            )
 
     async def open(self, spool: Spool) -> None:
         """Give an upload a place to wait. If that is the GPU, it is moved when a layer needs the room."""
@@ -88,11 +105,6 @@ class Loader:
             # Or the next layer would be carved from it, and keep all of it.
             del source
             self._device.trim()
-        # CUDA loads a kernel at its first launch. No caller should pay for that, or find that it fails.
-        x = torch.zeros(1, module.in_features, device=device)
-        for total_rows in (1, FEW_ROWS + 1) if device.type == "cuda" else (1,):
-            module(x, total_rows=total_rows)
-        module.top_k(x, 1)[0].cpu()
         return Layer(spec.name, weight.version(), spec.origin.value, module)
 
     def _staged(self, weight: WeightSource) -> WeightSource | torch.Tensor:

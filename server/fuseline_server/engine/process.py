@@ -11,19 +11,22 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from io import FileIO
+from typing import cast
 
 import uvloop
 
 from fuseline import __version__
 from fuseline_server import catalog, port
 from fuseline_server.access import Access
-from fuseline_server.catalog.spec import LayerSpec
+from fuseline_server.catalog.file_layer import FileLayer
+from fuseline_server.catalog.spec import LayerSpec, Origin
+from fuseline_server.catalog.state_format import damaged
 from fuseline_server.engine.devices import open_device
 from fuseline_server.engine.engine import Engine, EngineService
 from fuseline_server.engine.listener import Listener
 from fuseline_server.engine.regions import shared_file
 from fuseline_server.engine.supervisor import Supervisor
-from fuseline_server.errors import ServerError, StartupError
+from fuseline_server.errors import InvalidRequest, ServerError, StartupError
 from fuseline_server.ledger import ENGINE, LEDGER_BYTES, Ledger
 from fuseline_server.messages import Boot, Setup, Stage
 from fuseline_server.settings import Settings
@@ -41,7 +44,7 @@ _COUNTS_SECONDS = 1.0
 def check(settings: Settings) -> int:
     specs = catalog.discover(settings.files, settings.only, settings.config)
     if settings.state_dir is not None:
-        specs += catalog.StateFolder.read(settings.state_dir, {spec.name for spec in specs})
+        specs += catalog.StateFolder.check(settings.state_dir, {spec.name for spec in specs})
     report = catalog.report(specs)
     with suppress(BrokenPipeError):  # as under `| head`
         print(report, flush=True)
@@ -80,7 +83,7 @@ class _Server:
         endings = [asyncio.create_task(event.wait()) for event in (signalled, self._lost)]
         async with AsyncExitStack() as stack:
             number = stack.enter_context(port.reserved(settings))
-            metrics_port = serve_metrics(metrics, settings.metrics_host, settings.metrics_port)
+            metrics_port = serve_metrics(metrics, settings.metrics_host, settings.metrics_port, self._healthy)
             server_id, listener = secrets.token_hex(8), Listener(metrics, gateways.hand_over)
             if settings.max_shared_memory_bytes:
                 stack.enter_context(listener.listening(settings.socket_dir, server_id))
@@ -113,6 +116,9 @@ class _Server:
         served, unnamed = list(registry.served.values()), list(registry.unnamed.values())
         return Boot(self._setup, slot, self._ledger_file, runs, self._stage, served, unnamed)
 
+    def _healthy(self) -> bool:
+        return self._stage is Stage.SERVING and not self._lost.is_set() and self._gateways.listening() > 0
+
     def _watch(self, metrics: Metrics) -> None:
         def fetch_counts() -> None:
             fetching = asyncio.run_coroutine_threadsafe(self._gateways.broadcast("report_counts"), self._loop)
@@ -140,6 +146,8 @@ class _Server:
             try:
                 info = await self._engine.registry.load(spec)
             except ServerError as error:
+                if isinstance(error, InvalidRequest) and spec.origin is Origin.UPLOAD:
+                    raise damaged(cast(FileLayer, spec).path, error) from None
                 raise StartupError(str(error)) from None
             fields = {"layer": spec.name, "version": info.version, "resident_bytes": info.resident_bytes}
             fields["seconds"] = round(time.monotonic() - started, 2)

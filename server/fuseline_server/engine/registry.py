@@ -3,10 +3,13 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Protocol, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
 
 from fuseline_server.catalog.spec import LayerSpec, Origin
+from fuseline_server.catalog.state import StateFolder
 from fuseline_server.engine.chunked_calls import ChunkedCalls
 from fuseline_server.engine.loader import Loader
 from fuseline_server.errors import LayerExists, LayerNotFound, LayerReadOnly, Overloaded
@@ -23,20 +26,12 @@ _MOST_RETIRED = 4
 _RELEASE_POLL_SECONDS = 0.1
 
 
-class Store(Protocol):
-    """Where uploads outlive the process. Each call blocks, and takes effect wholly or not at all."""
-
-    def save(self, spec: LayerSpec) -> None: ...
-
-    def delete(self, name: str) -> None: ...
-
-
 class Registry:
     def __init__(
         self,
         models: dict[int, Model],
         loader: Loader,
-        store: Store | None,
+        store: StateFolder | None,
         calls: ChunkedCalls,
         metrics: Metrics,
         broadcast: Callable[..., Awaitable[None]],
@@ -56,22 +51,27 @@ class Registry:
         await self._switch(spec.name, model)
         return model.info
 
-    def check_put(self, name: str, replace: bool) -> None:
-        if name not in self.served:
+    def check_put(self, spec: LayerSpec, replace: bool) -> None:
+        if (name := spec.name) not in self.served:
             if len(self.served) >= MAX_LAYERS:
                 raise Overloaded(f"the server already has its limit of {MAX_LAYERS} layers")
         elif not replace:
             raise LayerExists(f"layer '{name}' already exists; set replace to swap it")
         else:
             _check_writable(self.served[name])
+        self._loader.check_room(spec, sum(model.info.resident_bytes for model in self._models.values()))
 
     async def put(self, spec: LayerSpec, replace: bool) -> ModelInfo:
         """Until the new layer is prepared and stored, the old one serves; any failure leaves it so."""
-        async with self._writing:
-            self.check_put(spec.name, replace)
+        async with self._changing():
+            self.check_put(spec, replace)
             try:
                 model = await self._loader.prepare(spec)
-                await uninterrupted(self._commit_put(spec, model))
+                staged = None
+                if self._store is not None:
+                    # A cancellation that comes before this has ended leaves its file to be swept away.
+                    staged = await uninterrupted(asyncio.to_thread(self._store.stage, spec))
+                await uninterrupted(self._commit_put(model, staged))
             except BaseException:
                 self.in_background(self._trim_after_failure())
                 raise
@@ -79,7 +79,7 @@ class Registry:
             return model.info
 
     async def delete(self, name: str) -> None:
-        async with self._writing:
+        async with self._changing():
             if name not in self.served:
                 raise LayerNotFound(f"no layer is named {quote(name)}")
             _check_writable(self.served[name])
@@ -91,11 +91,21 @@ class Registry:
         task.add_done_callback(self._background.discard)
         return task
 
-    async def _commit_put(self, spec: LayerSpec, model: Model) -> None:
+    @asynccontextmanager
+    async def _changing(self) -> AsyncIterator[None]:
+        async with self._writing:
+            try:
+                yield
+            finally:
+                if self._store is not None:
+                    await uninterrupted(asyncio.to_thread(self._store.sweep))
+
+    async def _commit_put(self, model: Model, staged: Path | None) -> None:
+        info = model.info
         if self._store is not None:
-            await asyncio.to_thread(self._store.save, spec)
-        event, info = "layer replaced" if spec.name in self.served else "layer added", model.info
-        await self._switch(spec.name, model)
+            await asyncio.to_thread(self._store.commit, info.name, staged)
+        event = "layer replaced" if info.name in self.served else "layer added"
+        await self._switch(info.name, model)
         fields = {
             "layer": info.name,
             "version": info.version,
@@ -108,9 +118,9 @@ class Registry:
 
     async def _commit_delete(self, name: str) -> None:
         if self._store is not None:
-            await asyncio.to_thread(self._store.delete, name)
+            await asyncio.to_thread(self._store.commit, name, None)
         await self._switch(name, None)
-        del self._metrics.layers[name]
+        self._metrics.remove_layer(name)
         logger.info("layer deleted", extra={"layer": name})
 
     async def _switch(self, name: str, model: Model | None) -> None:

@@ -11,7 +11,7 @@ from fuseline_server.memo import Memo
 from fuseline_server.models.chain import bind_chain
 from fuseline_server.models.model import Model
 from fuseline_server.models.plan import Capacity, Plan
-from fuseline_server.telemetry.series import LayerSeries
+from fuseline_server.telemetry.series import LayerHistograms
 
 # By `Plan.quick`: one batch going up, one computing, one coming down and one to cover the host's delays;
 # and two for quick batches, which never wait for those.
@@ -73,10 +73,10 @@ class Slot:
         self.stream.mark(ENDED)
 
     def record(self, seconds: float) -> None:
-        if series := self._slots.series.get(self.plan.name):
-            series.compute.observe(seconds)
-            series.transfer.observe(self.stream.seconds(BEGUN, ENDED) - seconds)
-            series.batch_rows.observe(self.rows)
+        histograms = self._slots.histograms(self.plan.name)
+        histograms.compute.observe(seconds)
+        histograms.transfer.observe(self.stream.seconds(BEGUN, ENDED) - seconds)
+        histograms.batch_rows.observe(self.rows)
 
     def _memory_for(self, *sizes: int) -> _Memory:
         memory = self.memory
@@ -114,9 +114,9 @@ class Slots:
         device: Device,
         capacity: Capacity,
         models: Mapping[int, Model],
-        series: Mapping[str, LayerSeries],
+        histograms: Callable[[str], LayerHistograms],
     ) -> None:
-        self.device, self.capacity, self.models, self.series = device, capacity, models, series
+        self.device, self.capacity, self.models, self.histograms = device, capacity, models, histograms
         self.plans: Memo[bytes, Plan] = Memo(
             lambda key: Plan.from_key(capacity, key, lambda number: models[number].info)
         )

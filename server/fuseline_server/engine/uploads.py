@@ -1,7 +1,6 @@
 """An upload in the engine's process, from its header to its commit."""
 
 import asyncio
-import math
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from fuseline_server.catalog.spec import LayerSpec
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.registry import Registry
 from fuseline_server.engine.spool import Spool
-from fuseline_server.errors import InvalidRequest, LimitExceeded
+from fuseline_server.errors import InvalidRequest
 from fuseline_server.messages import LayerHeader
 from fuseline_server.models.model import ModelInfo
 
@@ -20,8 +19,8 @@ _UPLOADS_AT_ONCE = 8
 
 
 class Uploads:
-    def __init__(self, registry: Registry, loader: Loader, folder: Path | None, memory: int) -> None:
-        self.registry, self.loader, self.folder, self.memory = registry, loader, folder, memory
+    def __init__(self, registry: Registry, loader: Loader, folder: Path | None) -> None:
+        self.registry, self.loader, self.folder = registry, loader, folder
         self.places = asyncio.Semaphore(_UPLOADS_AT_ONCE)
 
 
@@ -40,20 +39,16 @@ class Upload:
 
     async def begin(self, header: LayerHeader) -> None:
         """Refuse what can be refused now, so that a slip does not cost a long upload."""
-        uploads, name = self._uploads, header.name
+        uploads = self._uploads
         _check_epilogue(header)
-        if (size := 2 * math.prod(header.shape)) > uploads.memory:
-            raise LimitExceeded(
-                f"layer '{name}' would take {size} bytes, but the device's memory is {uploads.memory}"
-            )
-        uploads.registry.check_put(name, header.replace)
         spool = self._spool = Spool(header.shape, getattr(torch, header.dtype), uploads.folder)
         bias = None if header.bias is None else _vector(header.bias)
         vectors = {key: _vector(data) for key, data in header.vectors.items()}
         self._replace = header.replace
         self._spec = LayerSpec(
-            name, spool, bias, vectors, header.epilogue, header.precision, weight_hash=spool.hash
+            header.name, spool, bias, vectors, header.epilogue, header.precision, weight_hash=spool.hash
         )
+        uploads.registry.check_put(self._spec, header.replace)
         await uploads.loader.open(spool)
 
     async def append(self, data: memoryview) -> None:

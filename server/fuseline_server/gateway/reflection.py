@@ -20,6 +20,6 @@ def add_reflection(rpcs: Rpcs, services: Iterable[str]) -> None:
         async for response in servicer.ServerReflectionInfo(requests(rpc), rpc.context):
             await rpc.context.write(response.SerializeToString())
 
-    rpcs.add(
-        reflection.SERVICE_NAME, {"ServerReflectionInfo": rpcs.stream("Reflection", reflect, drained=False)}
-    )
+    # The two versions have the same messages, field for field.
+    for name in (reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection"):
+        rpcs.add(name, {"ServerReflectionInfo": rpcs.stream("Reflection", reflect, drained=False)})

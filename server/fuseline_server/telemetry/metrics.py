@@ -1,5 +1,6 @@
 """The whole server's metrics, as the engine's process keeps them and Prometheus scrapes them."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
@@ -15,7 +16,18 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from fuseline_server.telemetry.gpu import GpuCollector
-from fuseline_server.telemetry.series import NO_LAYER, Counts, Histogram, LayerSeries
+from fuseline_server.telemetry.series import (
+    NO_LAYER,
+    OTHER_LAYERS,
+    Counts,
+    Histogram,
+    LayerHistograms,
+    LayerSeries,
+)
+
+# A layer's buckets are over a hundred series, so only so many layers have their own. The rest share.
+HISTOGRAM_LAYERS = 100
+IDLE_SECONDS = 300.0
 
 _BATCH_HISTOGRAMS = (
     ("queue_duration_seconds", "queue", "Time from a call's (or chunk's) admission to its first batch."),
@@ -28,6 +40,7 @@ _BATCH_HISTOGRAMS = (
 class Metrics(Collector):
     def __init__(self) -> None:
         self.layers = {NO_LAYER: LayerSeries()}
+        self._histograms: dict[str, LayerHistograms] = {}
         self.refresh: Callable[[], object] = lambda: None
         """Called on the scraping thread, to fetch what the gateways have counted."""
         self.registry = CollectorRegistry()
@@ -57,27 +70,41 @@ class Metrics(Collector):
         counts.calls[method, layer, code].observe(seconds)
         self.add(counts)
 
+    def remove_layer(self, name: str) -> None:
+        del self.layers[name]
+        self._histograms.pop(name, None)
+
+    def histograms(self, layer: str) -> LayerHistograms:
+        """A name becomes a label only while it is being served, and while there is a place for it."""
+        if (own := self._histograms.get(layer)) is None:
+            if layer not in self.layers:
+                layer = NO_LAYER
+            elif len(self._histograms.keys() - {NO_LAYER, OTHER_LAYERS}) >= HISTOGRAM_LAYERS:
+                layer = OTHER_LAYERS
+            own = self._histograms.get(layer) or self._histograms.setdefault(layer, LayerHistograms())
+        own.used = time.monotonic()
+        return own
+
     def add(self, counts: Counts) -> None:
-        """A name becomes a label only while it is being served."""
         for (method, layer, code), durations in counts.calls.items():
             series = self.layers.get(layer) or self.layers[NO_LAYER]
             series.codes[str(method), code] += sum(durations.counts)
-            series.durations[str(method)].add(durations)
+            self.histograms(layer).durations[str(method)].add(durations)
         for layer, waits in counts.waits.items():
-            if layer in self.layers:
-                self.layers[layer].queue.add(waits)
+            self.histograms(layer).queue.add(waits)
 
     def collect(self) -> Iterator[Metric]:
         self.refresh()
-        layers = self.layers.copy()
-        yield from _calls(layers)
+        layers, histograms = self.layers.copy(), self._histograms.copy()
+        if OTHER_LAYERS in histograms:
+            self._make_room(histograms)
+        yield from _calls(layers, histograms)
         del layers[NO_LAYER]
-        # A checkpoint may bring thousands of idle layers, whose empty buckets would be most of a scrape.
-        used = {layer: series for layer, series in layers.items() if any(series.batch_rows.counts)}
         for name, field, text in _BATCH_HISTOGRAMS:
             family = HistogramMetricFamily(f"fuseline_{name}", text, labels=["layer"])
-            for layer, series in used.items():
-                _add(family, [layer], getattr(series, field))
+            for layer, own in histograms.items():
+                if layer != NO_LAYER and any(own.batch_rows.counts):
+                    _add(family, [layer], getattr(own, field))
             yield family
 
         resident = GaugeMetricFamily(
@@ -89,20 +116,27 @@ class Metrics(Collector):
             info.add_metric([layer, series.version], 1)
         yield from (resident, info, GaugeMetricFamily("fuseline_layers", "Layers being served.", len(layers)))
 
+    def _make_room(self, histograms: dict[str, LayerHistograms]) -> None:
+        """A layer that has long been idle gives its place to one that is in use."""
+        for layer, own in histograms.items():
+            if layer != NO_LAYER and histograms[OTHER_LAYERS].used - own.used > IDLE_SECONDS:
+                self._histograms.pop(layer, None)
+
     def _gauge(self, name: str, text: str, labels: Iterable[str] = ()) -> Gauge:
         return Gauge(f"fuseline_{name}", text, labels, registry=self.registry)
 
 
-def _calls(layers: dict[str, LayerSeries]) -> Iterator[Metric]:
+def _calls(layers: dict[str, LayerSeries], histograms: dict[str, LayerHistograms]) -> Iterator[Metric]:
     total = CounterMetricFamily("fuseline_requests", "Calls, by outcome.", labels=["method", "layer", "code"])
     duration = HistogramMetricFamily(
         "fuseline_request_duration_seconds",
         "Time from a call's arrival to its answer.",
         labels=["method", "layer"],
     )
-    for layer, series in layers.items():
-        for method, durations in series.durations.copy().items():
+    for layer, own in histograms.items():
+        for method, durations in own.durations.copy().items():
             _add(duration, [method, layer], durations)
+    for layer, series in layers.items():
         for (method, code), count in series.codes.copy().items():
             total.add_metric([method, layer, code], count)
     yield from (total, duration)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 # Layer names cannot hold parentheses.
-NO_LAYER = "(none)"
+NO_LAYER, OTHER_LAYERS = "(none)", "(other)"
 
 _SECONDS = (
     *(0.0001, 0.00025, 0.0005, 0.00075, 0.001, 0.0015, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05),
@@ -46,12 +46,19 @@ class Counts:
 
 
 class LayerSeries:
-    """A layer's totals, in the engine's process."""
+    """What the engine's process keeps for every layer."""
 
     def __init__(self) -> None:
         self.version = ""
         self.resident_bytes = 0
         self.codes: defaultdict[tuple[str, str], int] = defaultdict(int)
+
+
+class LayerHistograms:
+    """What it keeps for a layer that is in use, or for several together."""
+
+    def __init__(self) -> None:
+        self.used = 0.0
         self.durations: defaultdict[str, Histogram] = defaultdict(Histogram)
         self.queue, self.compute, self.transfer = Histogram(), Histogram(), Histogram()
         self.batch_rows = Histogram(_ROWS)

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from fuseline import _codec as codec
 from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
-from fuseline_server.errors import DeadlineExceeded, InvalidRequest
+from fuseline_server.errors import DeadlineExceeded, InvalidRequest, LimitExceeded
 from fuseline_server.gateway.gateway import Gateway
 from fuseline_server.gateway.native.tensors import decode
 from fuseline_server.gateway.rpc import Rpc, parse
@@ -27,6 +27,8 @@ _PRECISIONS: dict[int, str] = {
     pb.PRECISION_HIGH: "high",
     pb.PRECISION_FAST: "fast",
 }
+# More than an epilogue can name.
+_MOST_VECTORS = 256
 _NUMBERS = itertools.count()
 
 
@@ -103,6 +105,8 @@ def _header(header: pb.LayerHeader) -> LayerHeader:
     shape, dtype = _weight_layout(header.weight)
     if header.precision not in _PRECISIONS:
         raise InvalidRequest(f"expected PRECISION_HIGH or PRECISION_FAST, got the number {header.precision}")
+    if len(header.vectors) > _MOST_VECTORS:
+        raise LimitExceeded(f"a layer has at most {_MOST_VECTORS} vectors, got {len(header.vectors)}")
     bias = _vector("the bias", header.bias, shape[0]) if header.HasField("bias") else None
     vectors = {
         name: _vector(f"the vector {quote(name)}", tensor, shape[0])

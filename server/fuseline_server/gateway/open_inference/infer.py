@@ -60,7 +60,10 @@ async def infer(
 def _check(message: pb.ModelInferRequest) -> None:
     if len(message.id) > MAX_ID_LENGTH:
         raise LimitExceeded(f"a request's id is limited to {MAX_ID_LENGTH} characters, got {len(message.id)}")
-    if "sequence_id" in message.parameters:
+    # An id of 0, or an empty one, means no sequence.
+    if (sequence := message.parameters.get("sequence_id")) and any(
+        value for _, value in sequence.ListFields()
+    ):
         raise Unsupported("sequences are not supported, since a layer keeps no state between calls")
     for role, name, given in (
         ("input", models.INPUT, message.inputs),
