@@ -137,12 +137,12 @@ def test_calls_go_on_while_a_layer_is_prepared_and_an_abandoned_one_never_serves
     np.testing.assert_array_equal(stubs.dense(name, x), W @ x)
 
 
-def test_an_upload_abandoned_half_way_frees_its_spool(server, stubs):
+def test_an_upload_abandoned_half_way_frees_its_weight(server, stubs):
     name = layer(stubs, "plain")
     weight, never = np.zeros((1 << 14, 1024), np.float32), queue.SimpleQueue()
     before = server.metric("fuseline_gpu_memory_reserved_bytes")
 
-    def spools():
+    def places():
         if server.metric("fuseline_serving_on_cpu") == 0:
             return server.metric("fuseline_gpu_memory_reserved_bytes") >= before + weight.nbytes
         paths = [path for process in server.family() for path in open_paths(process.pid)]
@@ -150,10 +150,10 @@ def test_an_upload_abandoned_half_way_frees_its_spool(server, stubs):
 
     half = itertools.islice(upload_messages(name, weight, replace=True), 50)
     upload = stubs.rpc.PutLayer.future(itertools.chain(half, iter(never.get, None)))
-    wait_until(spools, what="the upload to reach the disk or the GPU")
+    wait_until(places, what="the upload to reach the disk or the GPU")
     upload.cancel()
     never.put(None)
-    wait_until(lambda: not spools(), what="the spool to be closed")
+    wait_until(lambda: not places(), what="its place to be given up")
     wait_until(lambda: counted(server, "CANCELLED", method="PutLayer", layer=name) == 1)
     assert stubs.layers()[name].out_features == len(W)
 

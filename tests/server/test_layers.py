@@ -61,7 +61,7 @@ def test_weight_bytes_are_framed_as_protobuf_does(size):
         assert framing.unpack(data, pb.PutLayerRequest(), "weight_data") == payload
 
 
-def test_a_weight_too_large_for_the_memory_spool_arrives_whole(stubs):
+def test_a_weight_too_large_for_host_memory_arrives_whole(stubs):
     weight, x = integers(4100, 4100), integers(4100)
     name = stubs.new_layer(weight)
     np.testing.assert_array_equal(stubs.matvec(name, x), weight @ x)

@@ -52,7 +52,7 @@ class GrpcTransport(Transport):
             *earlier, last = (payload[0][at : at + _PIECE_BYTES] for at in range(0, size, _PIECE_BYTES))
             message.pieced_bytes, bare = size, pb.StreamRequest(pieced_bytes=size)
             for header, piece in [(message, last), *((bare, piece) for piece in earlier[::-1])]:
-                self._outbox.appendleft(partial(framing.pack, header, [piece], "payload"))
+                self._unsent.appendleft(partial(framing.pack, header, [piece], "payload"))
             return b""
         return framing.pack(message, payload, "payload")
 

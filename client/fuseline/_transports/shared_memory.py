@@ -151,7 +151,7 @@ class SharedMemoryTransport(Transport):
 
     def _release(self, number: int) -> None:
         """It takes no lock, so a finalizer may call it."""
-        self._outbox.append(pb.StreamRequest(release=[number]).SerializeToString)
+        self._unsent.append(pb.StreamRequest(release=[number]).SerializeToString)
         self._chores.put(self.flush)
 
     def _write(self, data: bytes | None) -> bool:

@@ -66,7 +66,7 @@ class Transport(abc.ABC):
         self.holders: set[object] = set()
         self._changed, self._lock, self._numbers = changed, threading.Lock(), itertools.count(1)
         self._unanswered: dict[int, Chunk] = {}
-        self._outbox: deque[Chunk | Callable[[], bytes]] = deque()
+        self._unsent: deque[Chunk | Callable[[], bytes]] = deque()
         """Chunks, and what makes whole messages."""
         self._cause: FuselineError | None = None
 
@@ -91,20 +91,20 @@ class Transport(abc.ABC):
                 chunk.number = next(self._numbers)
                 self.load += chunk.input_bytes + chunk.output_bytes
                 self._unanswered[chunk.number] = chunk
-                self._outbox.append(chunk)
+                self._unsent.append(chunk)
                 return
         self._fail(chunk, self._cause or UnavailableError("the stream has closed"))
 
     def cancel(self, chunk: Chunk) -> None:
         if self._unanswered.get(chunk.number) is chunk:
-            self._outbox.append(pb.StreamRequest(cancel=[chunk.number]).SerializeToString)
+            self._unsent.append(pb.StreamRequest(cancel=[chunk.number]).SerializeToString)
 
     def flush(self) -> None:
         try:
             while self.greeting is not None:
                 with self._lock:
                     spent = self.retired and not (self._unanswered or self.holders or self.closed)
-                    if self._writing or not (self._outbox or spent):
+                    if self._writing or not (self._unsent or spent):
                         return
                     self._writing, self.closed = True, self.closed or spent
                 data = None if spent else self._next_message(self.greeting.max_message_bytes)
@@ -146,7 +146,7 @@ class Transport(abc.ABC):
                 self._fail(chunk, error_for(CODES.get(reply.code, grpc.StatusCode.UNKNOWN), reply.message))
             else:
                 self._store(chunk, payload[start:end])
-        if self._outbox or self.retired:
+        if self._unsent or self.retired:
             self.flush()
 
     def end(self, error: FuselineError) -> None:
@@ -154,7 +154,7 @@ class Transport(abc.ABC):
         with self._lock:
             self._cause = error = self._cause or error
             if not self._writing:
-                self._outbox.clear()
+                self._unsent.clear()
             self.closed = self.retired = self._writing = True
             chunks, self._unanswered = self._unanswered, {}
         self._changed(self)
@@ -169,14 +169,14 @@ class Transport(abc.ABC):
     def _next_message(self, limit: int) -> bytes:
         message, room, now = pb.StreamRequest(), min(limit, _FULL_MESSAGE_BYTES), time.monotonic()
         payload: list[bytes | memoryview] = []
-        for count in range(len(self._outbox)):
-            entry = self._outbox[0]
+        for count in range(len(self._unsent)):
+            entry = self._unsent[0]
             if not isinstance(entry, Chunk):
-                return self._pack(message, payload) if count else self._outbox.popleft()()  # type: ignore[operator]
+                return self._pack(message, payload) if count else self._unsent.popleft()()  # type: ignore[operator]
             size = _HEADER_ROOM + entry.header_bytes + (0 if entry.source is None else entry.input_bytes)
             if (room := room - size) < 0 and count:
                 break
-            self._outbox.popleft()
+            self._unsent.popleft()
             if entry.dtype is None:
                 message.allocate.add(id=entry.number, size=entry.header.size)
             elif entry.withdrawn or size > limit:

@@ -14,8 +14,8 @@ from fuseline_server.allocator import return_free_pages
 from fuseline_server.catalog.spec import LayerSpec
 from fuseline_server.catalog.versions import VersionedWeight
 from fuseline_server.engine.device import Device, is_out_of_memory
+from fuseline_server.engine.incoming_weight import IncomingWeight
 from fuseline_server.engine.slots import Slots
-from fuseline_server.engine.spool import Spool
 from fuseline_server.errors import (
     InternalError,
     InvalidRequest,
@@ -40,7 +40,7 @@ class Loader:
         self._slots = slots
         self._on_device_lost = on_device_lost
         self._thread = ThreadPoolExecutor(1, "loader", initializer=device.new_stream(0).enter)
-        self._spools: weakref.WeakSet[Spool] = weakref.WeakSet()
+        self._incoming: weakref.WeakSet[IncomingWeight] = weakref.WeakSet()
 
     def check_room(self, spec: LayerSpec, taken: int) -> None:
         """Refuse a layer that cannot fit beside the bytes that are `taken`, from its shape alone."""
@@ -52,17 +52,17 @@ class Loader:
                 f"of which layers take {taken}"
             )
 
-    async def open(self, spool: Spool) -> None:
+    async def open(self, weight: IncomingWeight) -> None:
         """Give an upload a place to wait. If that is the GPU, it is moved when a layer needs the room."""
-        self._spools.add(spool)
-        await asyncio.to_thread(spool.open, self._device)
+        self._incoming.add(weight)
+        await asyncio.to_thread(weight.open, self._device)
 
     async def prepare(self, spec: LayerSpec) -> Model:
         outcome = await asyncio.wrap_future(self._thread.submit(self._try_to_prepare, spec, True))
         if isinstance(outcome, Overloaded):
             # Memory is borrowed only to save time, and what was to spare then may have been taken since.
-            for spool in list(self._spools):
-                await asyncio.to_thread(spool.leave_gpu)
+            for weight in list(self._incoming):
+                await asyncio.to_thread(weight.leave_gpu)
             await self.trim()
             outcome = await asyncio.wrap_future(self._thread.submit(self._try_to_prepare, spec, False))
         if isinstance(outcome, ServerError):

@@ -8,9 +8,9 @@ import torch
 
 from fuseline_kernels import Epilogue, EpilogueError
 from fuseline_server.catalog.spec import LayerSpec
+from fuseline_server.engine.incoming_weight import IncomingWeight
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.registry import Registry
-from fuseline_server.engine.spool import Spool
 from fuseline_server.errors import InvalidRequest
 from fuseline_server.messages import LayerHeader
 from fuseline_server.models.model import ModelInfo
@@ -30,7 +30,7 @@ class Upload:
     def __init__(self, uploads: Uploads) -> None:
         self._uploads = uploads
         self._has_place = False
-        self._spool: Spool | None = None
+        self._weight: IncomingWeight | None = None
         self._step = asyncio.Lock()
 
     async def wait_for_turn(self) -> None:
@@ -41,20 +41,20 @@ class Upload:
         """Refuse what can be refused now, so that a slip does not cost a long upload."""
         uploads = self._uploads
         _check_epilogue(header)
-        spool = self._spool = Spool(header.shape, getattr(torch, header.dtype), uploads.folder)
+        weight = self._weight = IncomingWeight(header.shape, getattr(torch, header.dtype), uploads.folder)
         bias = None if header.bias is None else _vector(header.bias)
         vectors = {key: _vector(data) for key, data in header.vectors.items()}
         self._replace = header.replace
         self._spec = LayerSpec(
-            header.name, spool, bias, vectors, header.epilogue, header.precision, weight_hash=spool.hash
+            header.name, weight, bias, vectors, header.epilogue, header.precision, weight_hash=weight.hash
         )
         uploads.registry.check_put(self._spec, header.replace)
-        await uploads.loader.open(spool)
+        await uploads.loader.open(weight)
 
     async def append(self, data: memoryview) -> None:
         async with self._step:
-            if self._spool is not None:
-                await asyncio.to_thread(self._spool.append, data)
+            if self._weight is not None:
+                await asyncio.to_thread(self._weight.append, data)
 
     async def commit(self) -> ModelInfo:
         async with self._step:
@@ -64,9 +64,9 @@ class Upload:
         async with self._step:
             if self._has_place:
                 self._uploads.places.release()
-            if self._spool is not None:
-                await asyncio.to_thread(self._spool.close)  # deleting a large file takes a while
-                if self._spool.borrowed:
+            if self._weight is not None:
+                await asyncio.to_thread(self._weight.close)  # deleting a large file takes a while
+                if self._weight.borrowed:
                     await self._uploads.loader.trim()
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fuseline_server.engine.cpu import CpuDevice
-from fuseline_server.engine.spool import Spool
+from fuseline_server.engine.incoming_weight import IncomingWeight
 from tests.server.stubs import integers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The given buffer is not writable")
@@ -31,29 +31,29 @@ def lender():
 
 
 @pytest.fixture
-def spool(tmp_path, lender):
-    spool = Spool(WEIGHT.shape, torch.float32, tmp_path)
-    spool.open(lender)
-    yield spool
-    spool.close()
+def weight(tmp_path, lender):
+    weight = IncomingWeight(WEIGHT.shape, torch.float32, tmp_path)
+    weight.open(lender)
+    yield weight
+    weight.close()
 
 
 @pytest.mark.parametrize("arrived", [0, 35_000_001, len(DATA)])
-def test_a_spool_that_leaves_the_gpu_keeps_every_byte(spool, lender, arrived):
-    spool.append(DATA[:arrived])
-    spool.leave_gpu()
-    spool.append(DATA[arrived:])
-    assert spool.borrowed
+def test_a_weight_that_leaves_the_gpu_keeps_every_byte(weight, lender, arrived):
+    weight.append(DATA[:arrived])
+    weight.leave_gpu()
+    weight.append(DATA[arrived:])
+    assert weight.borrowed
     assert lender.loan() is None
-    assert np.array_equal(spool.rows(0, len(WEIGHT)), WEIGHT)
+    assert np.array_equal(weight.rows(0, len(WEIGHT)), WEIGHT)
 
 
-def test_a_spool_stays_on_the_gpu_when_the_disk_is_full(spool, lender, monkeypatch):
+def test_a_weight_stays_on_the_gpu_when_the_disk_is_full(weight, lender, monkeypatch):
     def full_disk(**_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(tempfile, "TemporaryFile", full_disk)
-    spool.append(DATA)
-    spool.leave_gpu()
+    weight.append(DATA)
+    weight.leave_gpu()
     assert lender.loan() is not None
-    assert np.array_equal(spool.rows(0, len(WEIGHT)), WEIGHT)
+    assert np.array_equal(weight.rows(0, len(WEIGHT)), WEIGHT)

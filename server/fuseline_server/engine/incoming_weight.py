@@ -23,7 +23,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
-class Spool:
+class IncomingWeight:
     """Small weights wait in host memory, and large ones on the GPU if it has room to spare.
 
     Otherwise they go to a file without a name, so that not even `kill -9` leaves anything behind.
