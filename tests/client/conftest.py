@@ -2,8 +2,10 @@ import contextlib
 
 import pytest
 
-from fuseline import Client
+from fuseline import Client, _call, _control, _endpoint, _session
+from fuseline._transports import attachment
 from tests.client.kit import KINDS, TRANSPORTS, put_fc, unique_name
+from tests.haste import HASTE, hastened
 from tests.server.faults import FaultyServer
 
 
@@ -45,3 +47,28 @@ def gated(gated_server):
     """A server whose layer `gated` holds the device while the switch "gate" is on. It also serves `fc`."""
     gated_server.wait_for_queue(0)  # or the last test's work could still be at the gate
     return gated_server
+
+
+@pytest.fixture
+def hasty_clients(monkeypatch):
+    """Clients made from now on ping, ask after a quiet server and give it up in about a second."""
+    for module in (_session, _control):
+        monkeypatch.setattr(module, "QUIET_SECONDS", 0.3)
+        monkeypatch.setattr(module, "PROBE_SECONDS", 1.5)
+    monkeypatch.setattr(_call, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(attachment, "_ATTEMPT_SECONDS", 1.0)
+    handshake = ("grpc.min_reconnect_backoff_ms", 3000)  # how long gRPC gives a new connection
+    monkeypatch.setattr(_endpoint, "_OPTIONS", (*hastened(_endpoint._OPTIONS), handshake))
+    pings = {key: milliseconds // HASTE for key, milliseconds in _endpoint._PING_MILLISECONDS.items()}
+    monkeypatch.setattr(_endpoint, "_PING_MILLISECONDS", pings)
+
+
+@pytest.fixture
+def every_client():
+    """Makes one client of each kind on each transport, and closes them after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda address, **options: [
+            stack.enter_context(kind(address, transport=name, **options))
+            for kind in KINDS.values()
+            for name in TRANSPORTS
+        ]
