@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import NoReturn
 
 from fuseline_server.allocator import keep_freed_pages
@@ -42,6 +43,9 @@ def _run(settings: Settings) -> int:
     # gRPC's core reads these when it loads. Its own log would break the format of ours.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if tuple(map(int, version("grpcio").split(".")[:2])) < (1, 86):  # which no longer has the choice
+        # The thread that polls for events then reads the sockets too, which saves each message a wake-up.
+        os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_listener")
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     try:
         from fuseline_server.engine import process
