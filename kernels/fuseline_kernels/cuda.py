@@ -60,7 +60,9 @@ class CudaLayer:
             return None
         bias, program = (self.bias, self._program) if fused else (None, ())
         layer = describe(self._shape, self._packed, bias, self.vectors, program)
-        return gpu.bind("linear", layer, _call(x, out, workspace, plan))
+        launch = gpu.bind("linear", layer, _call(x, out, workspace, plan))
+        vars(launch)["owners"] = (self, x, out, workspace)  # the launch itself has only their addresses
+        return launch
 
 
 def _linear(

@@ -12,7 +12,7 @@ from . import cpu, cuda
 from .epilogue import Epilogue
 from .native import resolve_device
 from .plan import FEW_ROWS
-from .weights import DTYPES, Weights, WeightSource, bias_vector, feature_vector
+from .weights import DTYPES, Weights, WeightSource, bias_vector, feature_vector, module_parameters
 
 MAX_TOP_K = 2048
 _SCORE_ELEMENTS = {"cuda": 2**27, "cpu": 2**23}  # top_k ranks this many scores at a time, or one tile of rows
@@ -75,7 +75,8 @@ class FusedLinear(nn.Module):
         vectors: Mapping[str, Tensor] | None = None,
         precision: str = "high",
     ) -> Self:
-        return cls(linear.weight, getattr(linear, "bias", None), epilogue, vectors, precision)
+        """A plain `nn.Linear`'s twin, or the head that is tied to an `nn.Embedding`."""
+        return cls(*module_parameters(linear), epilogue, vectors, precision)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -142,9 +143,11 @@ class FusedLinear(nn.Module):
         """`forward` (or `product`, if not `fused`) from one fixed matrix to another, checked once, here.
 
         On a GPU, with `workspace` large enough, each call is one native launch on the stream that is
-        current now. The caller keeps this layer and the tensors alive, and the tensors apart.
+        current now. The function keeps the weights and the tensors alive; keep the tensors apart.
         """
         rows, few_rows = self._rows(x, total_rows)
+        if not _share_memory(rows, x):
+            raise ValueError(f"x must be a matrix, or viewable as one, got strides {list(x.stride())}")
         self._check_out(out, (len(rows), self.out_features), None)
         launch = None
         if isinstance(self._layer, cuda.CudaLayer):

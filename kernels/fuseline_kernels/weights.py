@@ -1,7 +1,7 @@
 """Checks a layer's parameters, and reads its weights a block of rows at a time."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -26,6 +26,8 @@ class WeightSource(Protocol):
 
 class _TensorSource:
     def __init__(self, weight: torch.Tensor) -> None:
+        if weight.layout != torch.strided:
+            raise ValueError("the weight is sparse; pass weight.to_dense()")
         self._weight = weight.detach()[None] if weight.ndim == 1 else weight.detach()
         self.shape = tuple(self._weight.shape)
         self.dtype = weight.dtype
@@ -74,6 +76,23 @@ class Weights:
                     f"but [{start + row}, {column}] is {block[row, column].item()}"
                 )
             yield start, block
+
+
+def module_parameters(module: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The weight and bias, if they alone decide the module's answers. A table stands for its tied head."""
+    plain = getattr(getattr(module, "forward", None), "__func__", None) is torch.nn.Linear.forward
+    hooked = plain and bool(module._forward_hooks or module._forward_pre_hooks)
+    weight: Any = getattr(module, "weight", None)
+    if hooked or not (plain or isinstance(module, torch.nn.Embedding)):
+        problem = "forward hooks" if hooked else "another forward than nn.Linear's"
+    elif weight.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        problem = f"a quantised or complex weight ({weight.dtype})"
+    else:
+        return weight, getattr(module, "bias", None)
+    raise ValueError(
+        f"this {type(module).__name__} has {problem}, so x·Wᵀ + bias may not be its answer; "
+        "give FusedLinear its [out, in] weight and its bias yourself (for GPT-2's Conv1D, weight.T)"
+    )
 
 
 def feature_vector(label: str, value: torch.Tensor | float, out_features: int) -> torch.Tensor:

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 
 from fuseline import FailedPreconditionError, InvalidArgumentError, LayerNotFoundError
 from fuseline.torch import RemoteLinear
+from fuseline_kernels import FusedLinear
 
 CHAIN = ["remote/up", "remote/down"]
 
@@ -105,3 +107,73 @@ def test_a_compiled_model_calls_the_server_for_each_input(remote):
 def test_a_wrong_layer_is_refused_when_the_model_is_built(client, block, layer, error, message):
     with pytest.raises(error, match=message):
         RemoteLinear(client, layer)
+
+
+def test_it_has_what_models_read_from_a_linear(client, remote):
+    assert (remote.weight.shape, remote.weight.dtype, remote.bias.shape) == ((12, 16), torch.float32, (12,))
+    assert (remote.weight.device.type, remote.weight.size(1)) == ("cpu", 16)
+    assert copy.deepcopy(remote).half().weight.dtype == torch.float16
+    half = RemoteLinear.from_linear(client, "remote/half", nn.Linear(3, 2, bias=False).bfloat16())
+    assert half.bias is None
+    assert half.weight.dtype == RemoteLinear(client, "remote/half").weight.dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="stay on the server"):
+        nn.functional.linear(torch.ones(16), remote.weight)
+
+
+@torch.inference_mode()
+def test_a_transformer_layer_calls_it_instead_of_reading_its_weight(client):
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    expected = model(x)
+    model.linear1 = RemoteLinear.from_linear(client, "remote/transformer", model.linear1)
+    torch.testing.assert_close(model(x), expected)
+
+
+@pytest.fixture(params=["remote", "fused"])
+def from_linear(request, client):
+    """The client and the kernels share no code, so one set of tests holds both to the same rule."""
+    remote = partial(RemoteLinear.from_linear, client, "remote/twin", replace=True)
+    return remote if request.param == "remote" else FusedLinear.from_linear
+
+
+class Renamed(nn.Linear):
+    pass
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Conv1D(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
+@torch.no_grad()
+def test_from_linear_gives_the_modules_answers_or_a_tables_head(from_linear):
+    x, table = torch.randn(3, 4), nn.Embedding(5, 4)
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    normed.parametrizations.weight.original0 *= 3
+    for module in (Renamed(4, 4), normed):
+        torch.testing.assert_close(from_linear(module)(x), module(x))
+    torch.testing.assert_close(from_linear(table)(x), x @ table.weight.T)
+
+
+def test_from_linear_refuses_a_module_that_computes_something_else(from_linear):
+    hooked, patched, codes = (nn.Linear(4, 4) for _ in range(3))
+    hooked.register_forward_hook(lambda module, inputs, y: -y)
+    patched.forward = torch.relu
+    codes.weight = nn.Parameter(torch.ones(4, 4, dtype=torch.int8), requires_grad=False)
+    for module, cause in (
+        (Conv1D(), "Conv1D has another forward"),
+        (Doubled(4, 4), "Doubled has another forward"),
+        (patched, "another forward"),
+        (hooked, "forward hooks"),
+        (codes, "quantised"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            from_linear(module)

@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -141,6 +142,24 @@ def test_a_bound_call_reads_its_input_afresh(device, workspace_bytes):
     x.normal_()
     launch()
     assert torch.equal(out, layer(x))
+
+
+def test_a_bound_call_keeps_what_it_reads_and_writes(device):
+    layer, x, out = make_layer(device), torch.randn(5, 150, device=device), torch.empty(5, 150, device=device)
+    expected, held = layer(x), weakref.ref(x)
+    launch = layer.bind(x, out, torch.empty(2**20, dtype=torch.uint8, device=device))
+    del layer, x
+    # Freed memory would be the first to be handed out again.
+    _ = [torch.full((size,), torch.nan, device=device) for size in (150, 750, 2**15, 2**18) * 8]
+    launch()
+    assert held() is not None
+    assert torch.equal(out, expected)
+
+
+def test_an_input_that_would_be_copied_cannot_be_bound():
+    x = torch.zeros(2, 3, 150).transpose(0, 1)
+    with pytest.raises(ValueError, match="viewable as one"):
+        make_layer("cpu").bind(x, torch.empty(6, 150), torch.empty(0))
 
 
 def test_runs_on_the_current_stream(gpu):
