@@ -115,7 +115,7 @@ class _Placeholder(torch.Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("a RemoteLinear's weight and bias stay on the server; call the module instead")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<served {self.dtype} {list(self.shape)}>"
 
     def __deepcopy__(self, _: dict[int, Any]) -> Self:

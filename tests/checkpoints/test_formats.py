@@ -104,6 +104,47 @@ def test_a_folder_of_links_with_two_formats_gives_its_safetensors(tmp_path):
     np.testing.assert_array_equal(weight_of(folder)[:], random(3, 4))
 
 
+@pytest.mark.parametrize(
+    ("model", "beside"),
+    [
+        ("pytorch_model.bin", "adapter_model.safetensors"),
+        ("model.safetensors", "adapter_model.bin"),
+        ("weights.safetensors", "adapters.safetensors"),
+        ("model-00001-of-00001.safetensors", "consolidated.safetensors"),
+        ("model.safetensors", "model.fp16.safetensors"),
+    ],
+)
+def test_a_folder_gives_its_model_and_names_what_else_it_holds(tmp_path, model, beside):
+    save(tmp_path / model, {"fc.weight": random(3, 4)})
+    save(tmp_path / beside, {"fc.lora_A.weight": random(2, 4)})
+    (layer,) = discover_layers([open_checkpoint(tmp_path)])
+    np.testing.assert_array_equal(layer.weight[:], random(3, 4))
+    assert f"not from {beside}" in layer.notes[0]
+    assert ("merge it" in layer.notes[-1]) == beside.startswith("adapter")
+
+
+@pytest.mark.parametrize("shard", ["model-00002-of-00003.safetensors", "pytorch_model-00001-of-00002.bin"])
+def test_a_missing_shard_is_noticed_without_an_index(tmp_path, shard):
+    save(tmp_path / shard, {"fc.weight": random(3, 4)})
+    assert "the rest are missing" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors", "w.npy", "w.npz", "model.safetensors.index.json"])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("\n<!DOCTYPE html>\n<html><body>Please sign in.</body></html>", "web page"),
+        ('<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "web page"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+        ("Entry not found", "Entry not found"),
+        ('{"error": "Invalid token"}', "Invalid token"),
+    ],
+)
+def test_a_failed_download_is_refused_as_what_it_is(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    assert cause in refusal(tmp_path / name)
+
+
 def test_a_tensor_in_two_files_of_a_folder_is_refused(tmp_path):
     for name in ("a.safetensors", "b.safetensors"):
         save(tmp_path / name, {"fc.weight": random(3, 4)})
@@ -162,18 +203,16 @@ def test_nothing_but_tensors_is_unpickled(tmp_path, name):
 
 
 def test_files_that_hold_no_weights_say_why(tmp_path):
-    (tmp_path / "lfs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
     (tmp_path / "model.onnx").write_text("onnx")
     (tmp_path / "empty").mkdir()
     safetensors.torch.save_file(
         {"fc.weight": torch.zeros(2, 2, dtype=torch.float8_e4m3fn)}, tmp_path / "8.safetensors"
     )
-    assert "git lfs pull" in refusal(tmp_path / "lfs.safetensors")
     assert "expected .safetensors, .npy" in refusal(tmp_path / "model.onnx")
     assert "holds no safetensors" in refusal(tmp_path / "empty")
     assert "float8_e4m3" in refusal(tmp_path / "8.safetensors")
-    assert "did you mean 'lfs.safetensors'" in refusal(tmp_path / "lsf.safetensors")
-    assert "int64 [2, 2]" in refusal(save(tmp_path / "ids.npy", {"w": np.eye(2, dtype=np.int64)}))
+    assert "did you mean '8.safetensors'" in refusal(tmp_path / "9.safetensors")
+    assert "complex64 [2, 2]" in refusal(save(tmp_path / "z.npy", {"w": np.eye(2, dtype=np.complex64)}))
     assert "neither empty" in refusal(save(tmp_path / "none.npy", {"w": np.zeros((0, 3))}))
     assert "too large for float32" in refusal(save(tmp_path / "big.npy", {"w": np.full((2, 2), 1e300)}))
 

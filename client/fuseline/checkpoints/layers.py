@@ -1,5 +1,6 @@
-"""Which tensors of a checkpoint make a layer: found by their names, or picked by the user."""
+"""Layers from a checkpoint: all that it holds, or one that the user puts together."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,15 +11,19 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fuseline.checkpoints.checkpoint import Checkpoint, is_weight_file, locate, open_checkpoint
+from fuseline.checkpoints.checkpoint import Checkpoint, locate, open_checkpoint
+from fuseline.checkpoints.encodings import encoding, refuse_encoded
 from fuseline.checkpoints.errors import CheckpointError, some, suggestion
+from fuseline.checkpoints.formats import is_weight_file
 from fuseline.checkpoints.matrix import Matrix
+from fuseline.checkpoints.pairs import Pair, find_pairs, named_pair, no_layer
 from fuseline.checkpoints.tensor import StoredTensor
+from fuseline.checkpoints.unused import UnusedTensors
 
 Vector = NDArray[np.float32]
 
-# The last part of a weight's name, and of its bias's: torch's, then scikit-learn's.
-_BIAS_OF = {"weight": "bias", "coef_": "intercept_", "coef": "intercept"}
+# How models end the name of an nn.Embedding.
+_TABLE = re.compile(r"emb|^w[tp]e$|^shared$|lookup|table|^lut$", re.IGNORECASE)
 
 _TRANSPOSE = "`transpose: true` in a config, or `fuseline put --transpose`"
 
@@ -34,70 +39,51 @@ class StoredLayer:
     vectors: Mapping[str, Vector] = field(default_factory=dict)
     #: A tensor that is named like this weight's bias, but was not asked for.
     unused_bias: str | None = None
-
-
-@dataclass(frozen=True)
-class _Pair:
-    weight: StoredTensor
-    bias: StoredTensor | None
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether these make a linear layer, and not a norm or a convolution."""
-        weight, bias = self.weight, self.bias
-        if not weight.size or len(weight.shape) not in (1, 2):
-            return False
-        if len(weight.shape) == 2:
-            return bias is None or bias.shape != weight.shape or weight.is_vector
-        # A 1-D `coef_` is a regression with one target. A 1-D `weight` is more often a norm's gain.
-        if weight.name == "weight":
-            return bias is not None and bias.size == 1 < weight.size
-        return not weight.name.endswith(".weight")
-
-    @property
-    def stored_transposed(self) -> bool:
-        shape = self.weight.shape
-        return (
-            self.bias is not None
-            and len(shape) == 2
-            and shape[0] != shape[1]
-            and self.bias.shape == shape[1:]
-        )
-
-    @property
-    def fits_either_way(self) -> bool:
-        shape = self.weight.shape
-        return self.bias is not None and len(shape) == 2 and shape[0] == shape[1]
+    #: What the user should be told: parts of the file that may have been meant for this layer.
+    notes: Sequence[str] = ()
 
 
 def discover_layers(
-    checkpoints: Sequence[Checkpoint], only: Sequence[str] = (), *, transpose: bool | None = None
+    checkpoints: Sequence[Checkpoint],
+    only: Sequence[str] = (),
+    *,
+    transpose: bool | None = None,
+    bias: bool = True,
 ) -> list[StoredLayer]:
     """Return the plain linear layers of some checkpoints, or those whose name matches a glob in `only`.
 
-    With `transpose` unset, a file that shows signs of `[in, out]` storage is refused.
+    With `transpose` unset, a file that shows signs of `[in, out]` storage is refused. What there is to
+    say of a whole file is in its first layer's notes.
     """
-    found = [(checkpoint, _pairs(checkpoint)) for checkpoint in checkpoints]
+    found = [(checkpoint, find_pairs(checkpoint)) for checkpoint in checkpoints]
     for checkpoint, pairs in found:
         if not pairs:
-            raise _no_layer(checkpoint)
+            raise no_layer(checkpoint)
     names = [name for _, pairs in found for name in pairs]
     for glob in only:
-        if found and not any(_matches(name, glob) for name in names):
+        if found and not any(_matches(name, [glob]) for name in names):
+            for checkpoint in checkpoints:
+                refuse_encoded(checkpoint, _encoded_weights(checkpoint, [glob]))
             problem = f"no layer matches --only {glob!r}{suggestion(glob, names)}"
             raise CheckpointError(checkpoints[0].path, problem)
     layers = []
     for checkpoint, pairs in found:
-        chosen = {
-            name: pair for name, pair in pairs.items() if not only or any(_matches(name, g) for g in only)
-        }
+        chosen = {name: pair for name, pair in pairs.items() if _matches(name, only)}
         if transpose is None:
             _refuse_unknown_orientation(checkpoint, list(chosen.values()))
+        elif transpose:
+            _refuse_turning_tables(checkpoint, chosen)
+        unused, notes = UnusedTensors(checkpoint), list(checkpoint.notes)
+        if encoded := _encoded_weights(checkpoint, only):
+            notes.append(f"quantised or sparse weights are not served: {some(map(str, encoded), 3)}")
         for name, pair in chosen.items():
             _refuse_parted_bias(checkpoint, pair, checkpoints)
             weight = Matrix(pair.weight, transpose=bool(transpose))
-            bias = None if pair.bias is None else _vector(pair.bias, weight, "the bias")
-            layers.append(StoredLayer(name, checkpoint.path, weight, bias))
+            vector = _vector(pair.bias, weight, "the bias") if pair.bias and bias else None
+            used = [pair.bias.name] if pair.bias else []
+            notes += unused.notes(pair.weight, len(weight), used, wants_bias=bias)
+            layers.append(StoredLayer(name, checkpoint.path, weight, vector, notes=notes))
+            notes = []
     return layers
 
 
@@ -117,7 +103,8 @@ def pick_layer(
     unless `bias` is False. The bias and each vector is a tensor's name, a number, or a file that holds
     one array, relative to `folder`.
     """
-    pair = _default_pair(checkpoint, name) if weight is None else _pair(checkpoint, checkpoint.tensor(weight))
+    pair = named_pair(checkpoint, name) if weight is None else Pair.of(checkpoint, checkpoint.tensor(weight))
+    refuse_encoded(checkpoint, [pair.weight])
     if transpose is None:
         _refuse_unknown_orientation(checkpoint, [pair])
     matrix = Matrix(pair.weight, transpose=bool(transpose))
@@ -133,6 +120,8 @@ def pick_layer(
     own_bias = None if pair.bias is None else pair.bias.name
     if bias is None and weight is None:
         bias = own_bias
+    used = [*([] if bias is None else [bias or None, own_bias]), *(vectors or {}).values()]
+    unused = UnusedTensors(checkpoint).notes(pair.weight, len(matrix), used, wants_bias=bias is not False)
     return StoredLayer(
         name,
         checkpoint.path,
@@ -140,44 +129,21 @@ def pick_layer(
         resolve(bias, "the bias") if isinstance(bias, str) else None,
         {key: resolve(source, f"the vector {key!r}") for key, source in (vectors or {}).items()},
         unused_bias=own_bias if bias is None else None,
+        notes=[*checkpoint.notes, *unused],
     )
 
 
-def _matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)
+def _matches(name: str, globs: Sequence[str]) -> bool:
+    return not globs or any(name == glob or fnmatchcase(name, glob) for glob in globs)
 
 
-def _pair(checkpoint: Checkpoint, weight: StoredTensor) -> _Pair:
-    prefix, dot, last = weight.name.rpartition(".")
-    return _Pair(weight, checkpoint.tensors.get(prefix + dot + _BIAS_OF[last]) if last in _BIAS_OF else None)
-
-
-def _pairs(checkpoint: Checkpoint) -> dict[str, _Pair]:
-    floating = [tensor for tensor in checkpoint.tensors.values() if tensor.is_floating]
-    pairs = {}
-    for tensor in floating:
-        prefix, _, last = tensor.name.rpartition(".")
-        if last in _BIAS_OF and (pair := _pair(checkpoint, tensor)).is_linear:
-            pairs[prefix or checkpoint.stem] = pair
-    if not pairs and len(floating) == 1 and len(floating[0].shape) in (1, 2):
-        # Beside a larger array, such as a quantised weight, it is that array's bias or scale.
-        largest = max(tensor.size for tensor in checkpoint.tensors.values())
-        if floating[0].size == largest:
-            pairs[checkpoint.stem] = _Pair(floating[0], None)
-    return pairs
-
-
-def _default_pair(checkpoint: Checkpoint, name: str) -> _Pair:
-    pairs = _pairs(checkpoint)
-    if not pairs:
-        raise _no_layer(checkpoint)
-    if name in pairs:
-        return pairs[name]
-    if len(pairs) > 1:
-        weights = some(pair.weight.name for pair in pairs.values())
-        problem = f"holds {len(pairs)} layers and none is called {name!r}; name its `weight`: {weights}"
-        raise CheckpointError(checkpoint.path, problem)
-    return next(iter(pairs.values()))
+def _encoded_weights(checkpoint: Checkpoint, only: Sequence[str]) -> list[StoredTensor]:
+    return [
+        tensor
+        for tensor in checkpoint.tensors.values()
+        if re.search("weight|_packed_params|_blocks$", tensor.name) and encoding(checkpoint, tensor)
+        if _matches(tensor.module, only)
+    ]
 
 
 def _sole_tensor(path: Path) -> StoredTensor:
@@ -187,19 +153,10 @@ def _sole_tensor(path: Path) -> StoredTensor:
     return next(iter(tensors.values()))
 
 
-def _no_layer(checkpoint: Checkpoint) -> CheckpointError:
-    tensors = checkpoint.tensors.values()
-    held = f"it holds {some(map(str, tensors))}" if tensors else "it holds no tensors"
-    if any(tensor.is_floating and len(tensor.shape) == 2 for tensor in tensors):
-        advice = "name the `weight` and `bias` in a config, or to `fuseline put`"
-        return CheckpointError(checkpoint.path, f"has no matrix called NAME.weight; {advice}: {held}")
-    return CheckpointError(checkpoint.path, f"has no float64, float32, float16 or bfloat16 matrix: {held}")
-
-
-def _refuse_parted_bias(checkpoint: Checkpoint, pair: _Pair, checkpoints: Sequence[Checkpoint]) -> None:
+def _refuse_parted_bias(checkpoint: Checkpoint, pair: Pair, checkpoints: Sequence[Checkpoint]) -> None:
     """Shards that are named one by one, as by `model/*.safetensors`, may part a weight from its bias."""
     for other in checkpoints if pair.bias is None else ():
-        if pair.weight.name not in other.tensors and (bias := _pair(other, pair.weight).bias):
+        if pair.weight.name not in other.tensors and (bias := Pair.of(other, pair.weight).bias):
             raise CheckpointError(
                 checkpoint.path,
                 f"has {pair.weight.name!r}, but {bias.name!r} is in {other.path}; "
@@ -207,11 +164,11 @@ def _refuse_parted_bias(checkpoint: Checkpoint, pair: _Pair, checkpoints: Sequen
             )
 
 
-def _refuse_unknown_orientation(checkpoint: Checkpoint, chosen: Sequence[_Pair]) -> None:
+def _refuse_unknown_orientation(checkpoint: Checkpoint, chosen: Sequence[Pair]) -> None:
     """A square matrix passes every shape check either way round, so its file must vouch for it."""
     if not any(pair.stored_transposed or pair.fits_either_way for pair in chosen):
         return
-    pairs = _pairs(checkpoint)
+    pairs = find_pairs(checkpoint)
     witness = next((pair for pair in (*chosen, *pairs.values()) if pair.stored_transposed), None)
     if witness is None:
         return
@@ -223,6 +180,22 @@ def _refuse_unknown_orientation(checkpoint: Checkpoint, chosen: Sequence[_Pair])
         f"Load such layers, the square ones too, with {_TRANSPOSE}; "
         f"or pick the others with --only{f' ({some(safe)})' if safe else ''}",
     )
+
+
+def _refuse_turning_tables(checkpoint: Checkpoint, chosen: Mapping[str, Pair]) -> None:
+    """A model that stores its layers `[in, out]` still has `[out, in]` tables and heads, with no bias."""
+    is_mixed = any(pair.bias for pair in chosen.values())
+    doubtful = [
+        name
+        for name, pair in chosen.items()
+        if not pair.bias and (is_mixed or _TABLE.search(pair.weight.module.rpartition(".")[2]))
+    ]
+    if doubtful:
+        raise CheckpointError(
+            checkpoint.path,
+            f"--transpose would also turn what may be embedding tables or heads: {some(doubtful)}. "
+            "Pick the other layers with --only, or turn one by name with `fuseline put NAME FILE`",
+        )
 
 
 def _vector(tensor: StoredTensor, weight: Matrix, role: str) -> Vector:

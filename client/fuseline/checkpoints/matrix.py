@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseline._codec import Array
+from fuseline._codec import FLOAT32, Array
 from fuseline.checkpoints.errors import CheckpointError
 from fuseline.checkpoints.tensor import SERVED_DTYPES, WINDOW_BYTES, StoredTensor
 
@@ -24,10 +24,7 @@ class Matrix:
     """
 
     def __init__(self, tensor: StoredTensor, *, transpose: bool = False) -> None:
-        if not tensor.is_floating:
-            raise CheckpointError(
-                tensor.file.path, f"{tensor} cannot be a weight: expected one of {', '.join(SERVED_DTYPES)}"
-            )
+        tensor.check_real()
         if len(tensor.shape) not in (1, 2) or tensor.size == 0:
             raise CheckpointError(
                 tensor.file.path, f"{tensor} cannot be a weight: expected one or two axes, neither empty"
@@ -36,7 +33,7 @@ class Matrix:
         self._transpose = transpose and len(tensor.shape) == 2
         first, second = (1, *tensor.shape)[-2:]
         self.shape: tuple[int, int] = (second, first) if self._transpose else (first, second)
-        self.dtype: np.dtype[Any] = SERVED_DTYPES[tensor.dtype]
+        self.dtype: np.dtype[Any] = SERVED_DTYPES.get(tensor.dtype, FLOAT32)
         self._panel: Array | None = None
         self._panel_rows = range(0)
 

@@ -55,7 +55,9 @@ def read_npy(file: File) -> Iterator[StoredTensor]:
     with file.path.open("rb") as stream:
         header = _Header.read(stream, file.path.stat().st_size)
     fetch = partial(header.map, file.path, 0)
-    yield StoredTensor(file, file.path.stem, header.shape, header.dtype.name, fetch, header.fortran_order)
+    yield StoredTensor(
+        file, file.path.stem, header.shape, header.dtype.name, fetch, header.fortran_order, is_main=True
+    )
 
 
 def read_npz(file: File) -> Iterator[StoredTensor]:

@@ -17,7 +17,7 @@ Region = tuple[slice, ...]
 #: How much of a file is mapped or copied at once.
 WINDOW_BYTES = 16 << 20
 
-#: The dtypes that a weight may be stored in, and the dtype that each is served in.
+#: The floating-point types that a weight may be stored in, and the type that each is served in.
 SERVED_DTYPES: dict[str, np.dtype[Any]] = {
     "float64": np.dtype(np.float32),
     "float32": np.dtype(np.float32),
@@ -56,9 +56,21 @@ class StoredTensor:
     dtype: str
     fetch: Callable[[Region], Array] = field(repr=False)
     column_major: bool = False
+    #: Whether the format itself says that this is the file's one array of vectors.
+    is_main: bool = False
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.dtype} {list(self.shape)})"
+
+    @property
+    def module(self) -> str:
+        """`a.fc` for `a.fc.bias`."""
+        return self.name.rpartition(".")[0]
+
+    @property
+    def role(self) -> str:
+        """`bias` for `a.fc.bias`."""
+        return self.name.rpartition(".")[2]
 
     @property
     def size(self) -> int:
@@ -67,6 +79,14 @@ class StoredTensor:
     @property
     def is_floating(self) -> bool:
         return self.dtype in SERVED_DTYPES
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.startswith(("int", "uint"))
+
+    @property
+    def is_real(self) -> bool:
+        return self.is_floating or self.is_integer or self.dtype == "bool"
 
     @property
     def is_vector(self) -> bool:
@@ -82,7 +102,7 @@ class StoredTensor:
         return block
 
     def check_real(self) -> None:
-        if not (self.is_floating or self.dtype.startswith(("int", "uint", "bool"))):
+        if not self.is_real:
             raise CheckpointError(self.file.path, f"{self} does not hold real numbers of a known kind")
 
     def read_vector(self) -> NDArray[np.float32]:

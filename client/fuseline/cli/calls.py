@@ -11,7 +11,7 @@ from fuseline import Client
 from fuseline._codec import Array
 from fuseline._tables import table
 from fuseline.checkpoints import open_checkpoint
-from fuseline.checkpoints.checkpoint import is_weight_file
+from fuseline.checkpoints.formats import is_weight_file
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit, UsageError
 

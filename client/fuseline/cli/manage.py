@@ -5,7 +5,7 @@ import math
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,8 +14,8 @@ from tqdm import tqdm
 from fuseline import Client, LayerExistsError, LayerInfo
 from fuseline._tables import byte_size, table
 from fuseline.checkpoints import StoredLayer, discover_layers, open_checkpoint, pick_layer
-from fuseline.checkpoints.checkpoint import is_weight_file
-from fuseline.checkpoints.errors import some
+from fuseline.checkpoints.errors import one_line, some
+from fuseline.checkpoints.formats import is_weight_file
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit, UsageError
 
@@ -28,6 +28,9 @@ def layers(options: Namespace) -> Exit:
 
 def put(options: Namespace) -> Exit:
     chosen = _every_layer(options) if options.name is None else [_named_layer(options)]
+    for layer in chosen:
+        for note in layer.notes:
+            warnings.warn(one_line(f"{layer.name}: {note}"), stacklevel=1)
     uploaded: list[LayerInfo] = []
     with connect(options) as client:
         # Asking first also finds a server that is down: the upload itself has no time limit.
@@ -60,8 +63,10 @@ def delete(options: Namespace) -> Exit:
 def _every_layer(options: Namespace) -> list[StoredLayer]:
     if options.weight or options.bias or options.vector:
         raise UsageError("--weight, --bias and --vector describe one layer: use `fuseline put NAME FILE`")
-    found = discover_layers([open_checkpoint(options.file)], options.only, transpose=options.transpose)
-    return [replace(layer, bias=None) for layer in found] if options.bias is False else found
+    checkpoint = open_checkpoint(options.file)
+    return discover_layers(
+        [checkpoint], options.only, transpose=options.transpose, bias=options.bias is not False
+    )
 
 
 def _named_layer(options: Namespace) -> StoredLayer:
@@ -75,7 +80,7 @@ def _named_layer(options: Namespace) -> StoredLayer:
     vectors = dict(options.vector)
     if len(vectors) != len(options.vector):
         raise UsageError("two --vector options have the same name")
-    layer = pick_layer(
+    return pick_layer(
         open_checkpoint(options.file),
         options.name,
         weight=options.weight,
@@ -83,9 +88,6 @@ def _named_layer(options: Namespace) -> StoredLayer:
         vectors=vectors,
         transpose=options.transpose,
     )
-    if layer.unused_bias:
-        warnings.warn(f"{layer.unused_bias!r} is not used; give it as --bias, or say --no-bias", stacklevel=1)
-    return layer
 
 
 def _upload(client: Client, layer: StoredLayer, options: Namespace, bar: "tqdm[NoReturn]") -> LayerInfo:

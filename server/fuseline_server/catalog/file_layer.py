@@ -1,6 +1,6 @@
 """A layer on disk, as the engine takes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ class FileLayer(LayerSpec):
     """A `LayerSpec`, with what the operator is told about it."""
 
     path: Path
-    unused_bias: str | None = None
+    notes: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -45,7 +45,7 @@ class FileLayer(LayerSpec):
             precision=precision,
             origin=origin,
             path=layer.path,
-            unused_bias=layer.unused_bias,
+            notes=layer.notes,
         )
 
 

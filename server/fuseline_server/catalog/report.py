@@ -75,9 +75,7 @@ def _weight_bytes(spec: LayerSpec) -> int:
 
 
 def _warnings(spec: LayerSpec) -> list[str]:
-    if isinstance(spec, FileLayer) and spec.unused_bias:
-        return [f"the file's {spec.unused_bias!r} is not used; name it as `bias` to add it"]
-    return []
+    return list(map(one_line, spec.notes)) if isinstance(spec, FileLayer) else []
 
 
 def _check_finite(spec: LayerSpec) -> None:
