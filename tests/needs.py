@@ -23,3 +23,4 @@ def program(name):
 def package(name, extra):
     if not importlib.util.find_spec(name):
         missing(f"needs {name}, from the extra '{extra}'")
+    return importlib.import_module(name)

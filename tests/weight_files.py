@@ -7,6 +7,8 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from tests import needs
+
 
 def random(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
@@ -20,9 +22,20 @@ def as_torch(array):
 
 def save(path, tensors):
     """Write `tensors` in the format that the path's name asks for, and return the path."""
+    array = next(iter(tensors.values()), None)
     if path.suffix == ".npy":
-        (array,) = tensors.values()
         np.save(path, array)
+    elif path.suffix == ".csv":
+        np.savetxt(path, array, delimiter=",")
+    elif path.suffix in (".fvecs", ".bvecs"):
+        path.write_bytes(b"".join(np.int32(len(row)).tobytes() + row.tobytes() for row in array))
+    elif path.suffix in (".fbin", ".u8bin", ".i8bin"):
+        path.write_bytes(np.array(array.shape, "<u4").tobytes() + array.tobytes())
+    elif path.suffix == ".parquet":
+        needs.package("pyarrow", "dev")
+        from pyarrow import parquet, table
+
+        parquet.write_table(table({name: list(rows) for name, rows in tensors.items()}), path)
     elif path.suffix == ".npz":
         (np.savez_compressed if "compressed" in path.name else np.savez)(path, **tensors)
     elif path.suffix == ".safetensors":

@@ -43,10 +43,22 @@ def slow_copies(x: Any, out: Any) -> Callable[[Work], Work] | None:
     return None if small else lambda work: work
 
 
+def refuse_sparse(value: Any, what: str) -> None:
+    if hasattr(type(value), "toarray") or (is_tensor(value) and "sparse" in str(value.layout)):
+        raise InvalidArgumentError(f"expected {what} to be dense. Sparse arrays need toarray() or to_dense()")
+
+
 def to_numpy(value: Any, what: str) -> Array:
     """`value` as an array of real numbers, sharing its memory where it can."""
+    refuse_sparse(value, what)
     try:
         array = _tensor_to_numpy(value) if is_tensor(value) else np.asarray(value)
+        if (
+            array.dtype == object
+            and array.ndim
+            and isinstance(array.flat[0] if array.size else None, list | np.ndarray)
+        ):
+            array = np.array(array.tolist())  # a pandas or Arrow column, with a vector in each cell
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"expected {what} to be an array of real numbers: {error}") from error
     if array.dtype.kind not in "fiub" and not np.can_cast(array.dtype, codec.FLOAT32):

@@ -1,5 +1,6 @@
 """A layer as the messages of the PutLayer RPC. The weight is read a few rows at a time, and never whole."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,7 @@ class Upload:
     def requests(self, limit: int, progress: Callable[[int], object] | None) -> Iterator[bytes]:
         """The serialised messages, each under `limit` bytes. Wrong arguments raise here, before the first."""
         weight = self.weight
+        arrays.refuse_sparse(weight, "the weight")
         if len(getattr(weight, "shape", ())) != 2:
             weight = arrays.to_numpy(weight, "the weight")
             if weight.ndim == 1:
@@ -40,7 +42,11 @@ class Upload:
         if len(shape) != 2 or 0 in shape:
             raise InvalidArgumentError(f"expected a weight of shape (out, in) or (in,), got {shape}")
         step = max(_BLOCK_ELEMENTS // shape[1], 1)
-        first = _converted(weight[0 : min(step, shape[0])], "the weight")
+        first = arrays.to_numpy(weight[0 : min(step, shape[0])], "the weight")
+        # Python's own floats have no other type to choose.
+        if first.dtype.kind == "f" and first.itemsize > 4 and not isinstance(self.weight, list | tuple):
+            warnings.warn("a float64 weight is served as float32", stacklevel=1)
+        first = _converted(first, "the weight")
         header = pb.PutLayerRequest(header=self._header(first.dtype, shape))
         if header.ByteSize() > limit:
             raise ResourceExhaustedError(

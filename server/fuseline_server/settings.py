@@ -31,6 +31,8 @@ _MOST_DEFAULT_GATEWAYS = 8
 class Settings:
     files: Sequence[Path] = ()
     only: Sequence[str] = ()
+    header_rows: int | None = None
+    index_columns: int | None = None
     config: Path | None = None
     state_dir: Path | None = None
     check: bool = False
@@ -128,6 +130,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 
     flag("files", "FILE", Path, "a checkpoint, a Hugging Face folder or a matrix", nargs="*", default=[])
     flag("--only", "GLOB", str, "serve only these layers of the FILEs; may be repeated", action="append")
+    labels = _number(int, 0, 1 << 20)
+    flag("--header-rows", "N", labels, "rows above the numbers in CSV FILEs, where that is not plain")
+    flag("--index-columns", "N", labels, "columns before the numbers in CSV and Parquet FILEs, likewise")
     flag("--config", "YAML", Path, "a file that describes layers")
     flag("--state-dir", "DIR", Path, "keep uploaded layers here, so that they survive a restart")
     switch("--check", "print what would be served, and exit")

@@ -65,6 +65,20 @@ def test_scalars_stay_as_they_were_typed(load):
     assert layers[1].bias.tolist() == [0.5, 0.5]
 
 
+@pytest.mark.parametrize("spelling", ["-inf", "-.inf", "-.Inf", "-.INF"])
+def test_infinity_may_be_spelt_as_yaml_does(load, spelling):
+    (layer,) = load(f"layers:\n  a: {{file: fc.npz, bias: {spelling}, vectors: {{top: .inf, half: .5}}}}")
+    assert (layer.bias[0], layer.vectors["top"][0], layer.vectors["half"][0]) == (-np.inf, np.inf, 0.5)
+
+
+def test_an_entry_says_where_a_tables_numbers_begin(load, tmp_path):
+    (tmp_path / "t.csv").write_text("9,0,1\n7,0.5,2\n3,1.5,4\n")
+    (layer,) = load("layers:\n  t: {file: t.csv, header_rows: 1, index_columns: 1}")
+    assert layer.weight.rows(0, 2).tolist() == [[0.5, 2], [1.5, 4]]
+    with pytest.raises(StartupError, match="header_rows: expected a whole number"):
+        load("layers:\n  t: {file: t.csv, header_rows: true}")
+
+
 def test_entries_share_keys_through_anchors(load):
     first, second = load(
         "layers:\n  a: &base {file: fc.npz, epilogue: relu(y)}\n  b: {epilogue: -y, <<: *base}"

@@ -33,7 +33,10 @@ def test_every_kind_of_file_is_served(start_server, tmp_path):
         save(tmp_path / "model.pt", {"torch.weight": half, "torch.bias": b, "ids": np.arange(4)[None]}),
         save_sharded(tmp_path / "folder", {"sharded.weight": w, "sharded.bias": b}),
         save(tmp_path / "gpt2.safetensors", model),
+        save(tmp_path / "flat.fvecs", {"": w.astype(np.float32)}),
+        tmp_path / "text.csv",
     ]
+    np.savetxt(files[-1], w, delimiter=";", header="0;1;2;3", comments="")
     (config := tmp_path / "layers.yaml").write_bytes(
         "layers:\r\n  transformer.h.0.mlp.c_fc:\r\n    file: gpt2.safetensors\r\n    transpose: true\r\n"
         "    epilogue: relu(y)\r\n  two: {file: bare.npy, epilogue: 2}\r\n".encode("utf-8-sig")
@@ -44,12 +47,14 @@ def test_every_kind_of_file_is_served(start_server, tmp_path):
         "compressed": x @ w[:1].T + 2.5,
         "torch": x @ half.astype(np.float64).T + b,
         "sharded": x @ w.T + b,
+        "flat": x @ w.T,
+        "text": x @ w.T,
         "transformer.wte": x @ model["transformer.wte.weight"].T,
         fc: np.maximum(x @ model[f"{fc}.weight"] + model[f"{fc}.bias"], 0),
         "two": np.full((3, 6), 2),
     }
-    only = [f"--only={name}" for name in list(expected)[:5]]
-    server = start_server(*files, *only, "--config", config)
+    only = [f"--only={name}" for name in list(expected)[:7]]
+    server = start_server(*files, *only, "--header-rows", "1", "--config", config)
 
     with Client(server.address) as client:
         assert {layer.name for layer in client.layers()} == set(expected)

@@ -236,7 +236,7 @@ print(peak() - before)
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory figure")
-@pytest.mark.parametrize("name", FILES[:5])
+@pytest.mark.parametrize("name", [*FILES[:5], "w.fvecs", "w.fbin"])
 def test_reading_holds_no_copy_of_the_matrix(tmp_path, name):
     stored = np.ones((8192, 8192), np.float32)
     path = save(tmp_path / name, {"w": stored})
@@ -246,3 +246,16 @@ def test_reading_holds_no_copy_of_the_matrix(tmp_path, name):
     along, across, growth = map(int, output.split())
     assert along == across == stored.size
     assert growth < stored.nbytes / 2
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory figure")
+def test_a_parquet_file_of_one_row_group_is_not_held_whole(tmp_path):
+    stored = np.random.default_rng(0).integers(0, 1 << 20, (65536, 768), np.int32).astype(np.float32)
+    path = save(tmp_path / "w.parquet", {"w": stored})
+    script = PEAK_WHILE_READING.replace("(False, True)", "(False,)")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, "-c", script, path], env=environment)
+    path.unlink()
+    total, growth = map(int, output.split())
+    assert total == stored.sum(dtype="f8")
+    assert growth < stored.nbytes / 4

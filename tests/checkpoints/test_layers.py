@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-import scipy.sparse
 import torch
 
 from fuseline.checkpoints import CheckpointError, discover_layers, open_checkpoint, pick_layer
+from tests import needs
 from tests.weight_files import gpt2, random, save, save_sharded
 
 
@@ -249,6 +249,7 @@ def test_a_file_of_bare_transposed_matrices_is_turned(checkpoint):
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])
 def test_a_scipy_matrix_is_refused_as_sparse(tmp_path, layout, dtype):
+    scipy = needs.package("scipy", "dev")
     scipy.sparse.save_npz(tmp_path / "m.npz", scipy.sparse.eye_array(9, dtype=dtype, format=layout))
     model = open_checkpoint(tmp_path / "m.npz")
     for load in (lambda: discover_layers([model]), lambda: pick_layer(model, "m", weight="data")):

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests import needs
 from tests.harness import server_environment
 from tests.weight_files import gpt2, random, save
 
@@ -79,6 +80,40 @@ def test_bfloat16_goes_through_files(fuseline, name):
     assert_close(fuseline("dense", name, "half.npy", "--dtype", "float32", "--json").json["data"], expected)
 
 
+READERS = {
+    ".csv": lambda path: np.loadtxt(path, np.float32, delimiter=","),
+    ".tsv": lambda path: np.loadtxt(path, np.float32, delimiter="\t"),
+    ".parquet": lambda path: np.stack(needs.package("pandas", "dev").read_parquet(path)["vector"]),
+    ".fvecs": lambda path: np.fromfile(path, "<f4").reshape(3, -1)[:, 1:],
+    ".fbin": lambda path: np.fromfile(path, "<f4", offset=8).reshape(np.fromfile(path, "<u4", 2)),
+}
+
+
+@pytest.mark.usefixtures("layer")
+@pytest.mark.parametrize("suffix", READERS)
+def test_a_suffix_decides_the_format_of_an_output_and_an_input(fuseline, name, suffix):
+    if suffix == ".parquet":
+        needs.package("pyarrow", "parquet")
+    exact = fuseline("dense", name, "x.npy", "--json").json["data"]
+    assert fuseline("dense", name, "x.npy", "-o", f"y{suffix}").code == 0
+    assert READERS[suffix](f"y{suffix}").tolist() == exact
+    np.save("eye.npy", np.eye(6, dtype=np.float32))
+    fuseline("put", f"{name}.eye", "eye.npy")
+    assert_close(fuseline("dense", f"{name}.eye", f"y{suffix}", "--json").json["data"], Y)
+
+
+def test_csv_files_serve_as_weight_bias_input_and_indices(fuseline, name):
+    for file, array in (("w.csv", W), ("b.csv", B), ("x.csv", X), ("v.csv", X[:1])):
+        needs.package("pandas", "dev").DataFrame(array).to_csv(file, index=False)
+    refused = fuseline("put", name, "w.csv")
+    assert (refused.code, "--header-rows" in refused.err) == (2, True)
+    header = ("--header-rows", 1)
+    assert fuseline("put", name, "w.csv", "--bias", "b.csv", *header).code == 0
+    assert_close(fuseline("matvec", name, "v.csv", *header, "--json").json["data"], W @ X[0])
+    fuseline("top-k", name, "x.csv", *header, "-k", 2, "--indices", "ids.csv")
+    assert np.loadtxt("ids.csv", int, delimiter=",").tolist() == np.argsort(-X @ W.T - B)[:, :2].tolist()
+
+
 def test_json_spells_what_it_has_no_number_for(fuseline, name):
     np.save("w.npy", np.array([[1.0], [-1.0], [0.0]]))
     np.save("x.npy", np.ones(1, np.float32))
@@ -128,6 +163,8 @@ def test_put_reads_checkpoints_as_the_server_does(fuseline, name):
         ("dense {} x.npy -o absent/y.npy", 2, "cannot write"),
         ("dense {} x.npy -o /dev/full", 1, "cannot write /dev/full: No space"),
         ("dense {} x.npy -o y.safetensors", 2, "saved in the .npy format"),
+        ("dense {} x.npy -o y.xlsx", 2, "y.xlsx names none"),
+        ("top-k {} x.npy --indices i.fvecs", 2, "would hold float32"),
         ("top-k {} x.npy -k 7", 2, "INVALID_ARGUMENT"),
         ("top-k {} x.npy -k 1 -o a.npy --indices ./a.npy", 2, "the same file"),
         ("put {} w.npy --replace --epilogue rleu(y)", 2, "did you mean 'relu'"),

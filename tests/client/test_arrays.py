@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fuseline import Client
+from tests import needs
 from tests.client.kit import IN, LARGE, MEDIUM, OUT, SIZES, SMALL, W, assert_same, fails, fc
 from tests.server.stubs import integers
 
@@ -43,6 +44,36 @@ def test_any_strides_byte_order_or_real_type_gives_the_right_answer(client, laye
     for rows in SIZES:
         x = LAYOUTS[layout](integers(rows, IN))
         assert_same(client.dense(layer, x), fc(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*float64")
+def test_a_column_of_vectors_is_a_matrix(client):
+    pd, pa = needs.package("pandas", "dev"), needs.package("pyarrow", "dev")
+    x = integers(5, IN)
+    for column in (
+        lambda rows: pd.Series(list(rows), index=range(len(rows), 0, -1)),
+        lambda rows: pd.Series(rows.tolist()),
+        lambda rows: pd.Series(list(rows), dtype=pd.ArrowDtype(pa.list_(pa.float32()))),
+        lambda rows: pa.FixedSizeListArray.from_arrays(np.append(rows[0], rows), IN)[1:],
+        lambda rows: pa.chunked_array([list(rows[:2]), list(rows[2:])]),
+    ):
+        client.put_layer("column", column(W), replace=True)
+        assert_same(client.dense("column", column(x)), x @ W.T)
+    client.delete_layer("column")
+    for cells in ([x[0], x[1, 1:]], [x[0], None]):
+        with fails("INVALID_ARGUMENT", "array of real numbers"):
+            client.dense("column", pd.Series(cells))
+
+
+def test_a_weight_is_not_narrowed_in_silence_and_a_sparse_one_is_refused(client):
+    with pytest.warns(UserWarning, match="float64 weight"):
+        client.put_layer("narrowed", W.astype(">f8"))
+    with warnings.catch_warnings(action="error"):
+        client.put_layer("narrowed", W.tolist(), np.zeros(OUT), replace=True)
+    client.delete_layer("narrowed")
+    for weight in (torch.eye(3).to_sparse(), needs.package("scipy", "dev").sparse.coo_matrix(W)):
+        with fails("INVALID_ARGUMENT", "Sparse"):
+            client.put_layer("sparse", weight)
 
 
 def test_a_memory_map_and_a_list_are_inputs(client, layer, tmp_path):

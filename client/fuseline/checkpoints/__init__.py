@@ -4,12 +4,14 @@ from fuseline.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from fuseline.checkpoints.errors import CheckpointError
 from fuseline.checkpoints.layers import StoredLayer, discover_layers, pick_layer
 from fuseline.checkpoints.matrix import Matrix
+from fuseline.checkpoints.tensor import TableLayout
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Matrix",
     "StoredLayer",
+    "TableLayout",
     "discover_layers",
     "open_checkpoint",
     "pick_layer",

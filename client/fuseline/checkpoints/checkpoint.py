@@ -10,7 +10,7 @@ from pathlib import Path
 from fuseline.checkpoints.errors import CheckpointError, reading, suggestion
 from fuseline.checkpoints.folders import folder_notes, model_files
 from fuseline.checkpoints.formats import is_weight_file, read_file
-from fuseline.checkpoints.tensor import StoredTensor
+from fuseline.checkpoints.tensor import StoredTensor, TableLayout
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     #: What a folder holds beside them.
     notes: Sequence[str] = ()
+    layout: TableLayout | None = None
 
     @property
     def stem(self) -> str:
@@ -41,9 +42,9 @@ class Checkpoint:
         return self.tensors[name]
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(path: str | os.PathLike[str], layout: TableLayout | None = None) -> Checkpoint:
     """Open a weight file, a shard index, or a Hugging Face model folder."""
-    path = Path(path)
+    path, layout = Path(path), layout or TableLayout()
     tensors: dict[str, StoredTensor] = {}
     with reading(path):
         if not path.exists():
@@ -51,11 +52,11 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             raise CheckpointError(path, f"no such file or folder{suggestion(path.name, siblings)}")
         files = model_files(path)
         for file in files:
-            for tensor in read_file(file):
+            for tensor in read_file(file, layout):
                 if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
                     places = f"{other.file.path.name} and {file.name}"
                     raise CheckpointError(path, f"has {tensor.name!r} twice, in {places}; name one file")
-        return Checkpoint(path, tensors, folder_notes(path, files) if path.is_dir() else ())
+        return Checkpoint(path, tensors, folder_notes(path, files) if path.is_dir() else (), layout)
 
 
 def locate(text: str, folder: Path) -> Path:

@@ -1,25 +1,37 @@
 """A file's reader, by its suffix."""
 
+import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
+from fuseline.checkpoints.csv_files import read_csv
 from fuseline.checkpoints.errors import CheckpointError, reading
 from fuseline.checkpoints.numpy_files import read_npy, read_npz
 from fuseline.checkpoints.safetensors_files import read_safetensors
-from fuseline.checkpoints.tensor import File, StoredTensor
+from fuseline.checkpoints.tensor import File, StoredTensor, TableLayout
+from fuseline.checkpoints.vector_files import read_bin, read_vecs
+
+# The formats whose libraries the client does not bring, and what to do without them.
+_OPTIONAL = {
+    "torch_files": "is a torch checkpoint, which needs torch: install it, or convert to safetensors",
+    "parquet_files": "is a Parquet file, which needs pyarrow: install it, or Fuseline's `parquet` extra",
+}
 
 
 def is_weight_file(name: str) -> bool:
     return Path(name).suffix.lower() in _READERS
 
 
-def read_file(path: Path) -> list[StoredTensor]:
+def read_file(path: Path, layout: TableLayout) -> list[StoredTensor]:
     if not is_weight_file(path.name):
         raise CheckpointError(path, f"is not a known kind of weight file: expected {', '.join(_READERS)}")
     with reading(path):
-        refuse_impostor(path, is_text=False)
-        return list(_READERS[path.suffix.lower()](File(path)))
+        read = _READERS[path.suffix.lower()]
+        refuse_impostor(path, is_text=read is read_csv)
+        return list(read(File(path, layout)))
 
 
 def refuse_impostor(path: Path, *, is_text: bool) -> None:
@@ -37,14 +49,15 @@ def refuse_impostor(path: Path, *, is_text: bool) -> None:
         raise CheckpointError(path, f"holds other text than its name says: it begins {text[:60]!r}")
 
 
-def _read_torch(file: File) -> Iterator[StoredTensor]:
+def optional_module(name: str, path: Path) -> ModuleType:
     try:
-        from fuseline.checkpoints.torch_files import read_torch
+        return importlib.import_module(f"{__package__}.{name}")
     except ImportError as error:
-        raise CheckpointError(
-            file.path, "is a torch checkpoint, which needs torch: install it, or convert to safetensors"
-        ) from error
-    return read_torch(file)
+        raise CheckpointError(path, _OPTIONAL[name]) from error
+
+
+def _read_torch(file: File) -> Iterator[StoredTensor]:
+    yield from optional_module("torch_files", file.path).read_torch(file)
 
 
 _READERS: Mapping[str, Callable[[File], Iterator[StoredTensor]]] = {
@@ -55,4 +68,12 @@ _READERS: Mapping[str, Callable[[File], Iterator[StoredTensor]]] = {
     ".pth": _read_torch,
     ".bin": _read_torch,
     ".ckpt": _read_torch,
+    ".parquet": lambda file: optional_module("parquet_files", file.path).read_parquet(file),
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".fvecs": partial(read_vecs, "<f4"),
+    ".bvecs": partial(read_vecs, "u1"),
+    ".fbin": partial(read_bin, "<f4"),
+    ".u8bin": partial(read_bin, "u1"),
+    ".i8bin": partial(read_bin, "i1"),
 }

@@ -16,7 +16,7 @@ from fuseline.checkpoints.encodings import encoding, refuse_encoded
 from fuseline.checkpoints.errors import CheckpointError, some, suggestion
 from fuseline.checkpoints.formats import is_weight_file
 from fuseline.checkpoints.matrix import Matrix
-from fuseline.checkpoints.pairs import Pair, find_pairs, named_pair, no_layer
+from fuseline.checkpoints.pairs import Pair, find_pairs, named_pair, no_layer, sole_array
 from fuseline.checkpoints.tensor import StoredTensor
 from fuseline.checkpoints.unused import UnusedTensors
 
@@ -112,7 +112,9 @@ def pick_layer(
     def resolve(source: str, role: str) -> Vector:
         if source not in checkpoint.tensors:
             if is_weight_file(source):
-                return _vector(_sole_tensor(locate(source, folder)), matrix, role)
+                return _vector(
+                    sole_array(open_checkpoint(locate(source, folder), checkpoint.layout)), matrix, role
+                )
             with suppress(ValueError):
                 return np.full(len(matrix), float(source), np.float32)
         return _vector(checkpoint.tensor(source), matrix, role)
@@ -144,13 +146,6 @@ def _encoded_weights(checkpoint: Checkpoint, only: Sequence[str]) -> list[Stored
         if re.search("weight|_packed_params|_blocks$", tensor.name) and encoding(checkpoint, tensor)
         if _matches(tensor.module, only)
     ]
-
-
-def _sole_tensor(path: Path) -> StoredTensor:
-    tensors = open_checkpoint(path).tensors
-    if len(tensors) != 1:
-        raise CheckpointError(path, f"holds {len(tensors)} tensors; a bias or vector's file must hold one")
-    return next(iter(tensors.values()))
 
 
 def _refuse_parted_bias(checkpoint: Checkpoint, pair: Pair, checkpoints: Sequence[Checkpoint]) -> None:

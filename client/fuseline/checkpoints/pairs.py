@@ -60,12 +60,12 @@ def find_pairs(checkpoint: Checkpoint) -> dict[str, Pair]:
         is_weight = tensor.role in _BIASES_OF and tensor.is_floating and not encoding(checkpoint, tensor)
         if is_weight and (pair := Pair.of(checkpoint, tensor)).is_linear:
             pairs[tensor.module or checkpoint.stem] = pair
-    if not pairs and (lone := lone_array(checkpoint)) and len(lone.shape) in (1, 2):
+    if not pairs and (lone := _lone_array(checkpoint)) and len(lone.shape) in (1, 2):
         pairs[checkpoint.stem] = Pair(lone, None)
     return pairs
 
 
-def lone_array(checkpoint: Checkpoint) -> StoredTensor | None:
+def _lone_array(checkpoint: Checkpoint) -> StoredTensor | None:
     """The one array that a file is about, whatever ids or labels are beside it."""
     tensors = checkpoint.tensors.values()
     found = (
@@ -78,6 +78,18 @@ def lone_array(checkpoint: Checkpoint) -> StoredTensor | None:
     # Beside a larger array it is that one's bias or scale, and with an index for each value it is sparse.
     others = (tensor for tensor in tensors if tensor is not lone and not lone.is_main)
     return None if any(other.size + other.is_integer > lone.size for other in others) else lone
+
+
+def sole_array(checkpoint: Checkpoint) -> StoredTensor:
+    """The array of a file that is given as a bias, a vector or an input."""
+    tensors = list(checkpoint.tensors.values())
+    found = [tensor for tensor in tensors if tensor.is_main] or tensors
+    # An input may be integers of any shape, so a lone array of them is never taken for codes.
+    refuse_encoded(checkpoint, (tensor for tensor in found if not tensor.is_integer))
+    if len(found) != 1:
+        raise CheckpointError(checkpoint.path, f"holds {len(found)} arrays; expected one alone")
+    found[0].check_real()
+    return found[0]
 
 
 def named_pair(checkpoint: Checkpoint, name: str) -> Pair:

@@ -26,11 +26,23 @@ SERVED_DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
+HEADER_OPTION = "--header-rows (`header_rows` in a config)"
+INDEX_OPTION = "--index-columns (`index_columns` in a config)"
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    """How many rows and columns of labels come before a table's numbers, where the user has said so."""
+
+    header_rows: int | None = None
+    index_columns: int | None = None
+
+
 class File:
     """A path, and which version of it was opened: tensors are read long after their header."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, layout: TableLayout) -> None:
+        self.path, self.layout = path, layout
         self._opened = self._identity()
 
     def check_unchanged(self) -> None:

@@ -5,6 +5,7 @@ import math
 import os
 import textwrap
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,12 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     add("--tls-key", "that certificate's key", "FUSELINE_CLIENT_TLS_KEY", type=Path, metavar="FILE")
 
 
+def _add_table_layout(verb: argparse.ArgumentParser) -> None:
+    count = partial(_count, least=0)
+    verb.add_argument("--header-rows", type=count, metavar="N", help="rows above a CSV file's numbers")
+    verb.add_argument("--index-columns", type=count, metavar="N", help="columns before a table's numbers")
+
+
 def _add_management(add_verb: _AddVerb) -> None:
     add_verb("layers", "manage:layers", "list the layers that are served", "", "--json")
 
@@ -96,7 +103,10 @@ def _add_management(add_verb: _AddVerb) -> None:
     )
     put.add_argument("name", nargs="?", metavar="NAME", help="the name to serve the layer under")
     put.add_argument(
-        "file", type=Path, metavar="FILE", help=".npy, .npz, safetensors, torch, or a model folder"
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="safetensors, NumPy, torch, Parquet, CSV, .fvecs, .fbin, or a model folder",
     )
     put.add_argument("--weight", metavar="TENSOR", help="default: FILE's layer called NAME, or its only one")
     bias = put.add_mutually_exclusive_group()
@@ -119,6 +129,7 @@ def _add_management(add_verb: _AddVerb) -> None:
     put.add_argument("--epilogue", default="y", metavar="EXPRESSION", help="as 'relu(y) / 2'; default: y")
     put.add_argument("--precision", choices=("high", "fast"), default="high", help="default: high")
     put.add_argument("--replace", action="store_true", help="swap out an uploaded layer of the same name")
+    _add_table_layout(put)
 
     delete = add_verb("delete", "manage:delete", "delete uploaded layers", "fc")
     delete.add_argument("names", nargs="+", metavar="NAME", help="the layers to delete, in order")
@@ -146,9 +157,14 @@ def _add_calls(add_verb: _AddVerb) -> None:
     for verb in (dense, top_k):
         verb.add_argument("layers", nargs="+", metavar="LAYER", help="several make a chain")
     for verb, shape in ((matvec, "(in,) or (in, 1)"), (dense, "(..., in)"), (top_k, "(..., in)")):
-        verb.add_argument("input", type=Path, metavar="INPUT.npy", help=f"an array of shape {shape}")
+        verb.add_argument("input", type=Path, metavar="INPUT", help=f"a file with an array of shape {shape}")
+        _add_table_layout(verb)
         verb.add_argument(
-            "-o", "--output", type=Path, metavar="FILE.npy", help="save the result, not print it"
+            "-o",
+            "--output",
+            type=Path,
+            metavar="FILE",
+            help="save the result as .npy, .csv, .tsv, .parquet, .fvecs or .fbin",
         )
         verb.add_argument(
             "--layer-version",
@@ -159,9 +175,7 @@ def _add_calls(add_verb: _AddVerb) -> None:
     for verb in (matvec, dense):
         verb.add_argument("--dtype", choices=_DTYPES, help="of the result; default: the input's")
     top_k.add_argument("-k", type=_count, default=10, help="default: 10")
-    top_k.add_argument(
-        "--indices", type=Path, metavar="FILE.npy", help="save the indices; -o saves the values"
-    )
+    top_k.add_argument("--indices", type=Path, metavar="FILE", help="save the indices; -o saves the values")
 
 
 def _add_health(add_verb: _AddVerb) -> None:
@@ -216,9 +230,9 @@ def _target(text: str) -> str:
     return text
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
     return int(text)
 
 

@@ -1,4 +1,4 @@
-"""`fuseline matvec`, `dense` and `top-k`, on `.npy` files."""
+"""`fuseline matvec`, `dense` and `top-k`, on files."""
 
 import json
 from argparse import Namespace
@@ -10,10 +10,12 @@ import numpy as np
 from fuseline import Client
 from fuseline._codec import Array
 from fuseline._tables import table
-from fuseline.checkpoints import open_checkpoint
+from fuseline.checkpoints import TableLayout, open_checkpoint
 from fuseline.checkpoints.formats import is_weight_file
+from fuseline.checkpoints.pairs import sole_array
 from fuseline.cli.connection import connect
 from fuseline.cli.exits import Exit, UsageError
+from fuseline.cli.outputs import check_outputs, save
 
 
 def matvec(options: Namespace) -> Exit:
@@ -25,8 +27,8 @@ def dense(options: Namespace) -> Exit:
 
 
 def top_k(options: Namespace) -> Exit:
-    _check_outputs(options.output, options.indices)
-    x = _read_input(options.input)
+    check_outputs(options.output, options.indices)
+    x = _read_input(options)
     with connect(options) as client:
         values, indices = client.top_k(_one_or_all(options.layers), x, options.k, version=_version(options))
     if options.json:
@@ -42,8 +44,8 @@ def top_k(options: Namespace) -> Exit:
 
 
 def _call(options: Namespace, method: Callable[..., Array]) -> Exit:
-    _check_outputs(options.output)
-    x = _read_input(options.input)
+    check_outputs(options.output)
+    x = _read_input(options)
     with connect(options) as client:
         y = method(client, _one_or_all(options.layers), x, dtype=options.dtype, version=_version(options))
     print(json.dumps(_as_json(y, options.output)) if options.json else _as_text(y, options.output))
@@ -58,48 +60,28 @@ def _version(options: Namespace) -> str | list[str] | None:
     return _one_or_all(options.layer_version) if options.layer_version else None
 
 
-def _read_input(path: Path) -> Array:
+def _read_input(options: Namespace) -> Array:
+    path = options.input
     if not is_weight_file(path.name):
-        raise UsageError(f"expected the input as a .npy file after the layer's name, got {str(path)!r}")
-    tensors = list(open_checkpoint(path).tensors.values())
-    if len(tensors) != 1:
-        raise UsageError(f"{path} holds {len(tensors)} arrays; expected the input alone")
-    tensors[0].check_real()
-    return tensors[0].read()
-
-
-def _check_outputs(*paths: Path | None) -> None:
-    """Before the call, so that a slip does not throw its answer away."""
-    named = [path for path in paths if path]
-    if len({path.resolve() for path in named}) < len(named):
-        raise UsageError("--output and --indices name the same file")
-    for path in named:
-        if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(f"cannot write {path}: expected a file in a folder that exists")
-        if is_weight_file(path.name) and path.suffix.lower() != ".npy":
-            raise UsageError(f"results are saved in the .npy format, which {path} would misname")
-
-
-def _save(array: Array, path: Path) -> None:
-    try:
-        # Given a path, NumPy would add its own suffix.
-        with path.open("wb") as stream:
-            np.save(stream, array)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+        raise UsageError(
+            f"expected the input as a .npy file or the like, after the layer's name; got {str(path)!r}"
+        )
+    x = sole_array(open_checkpoint(path, TableLayout(options.header_rows, options.index_columns))).read()
+    # A table has no shape for a vector but one row or one column.
+    return x[0] if options.verb == "matvec" and x.ndim == 2 and len(x) == 1 < x.size else x
 
 
 def _as_text(array: Array, path: Path | None) -> str:
     if path is None:
         return np.array2string(array.astype(np.float32), max_line_width=110)
-    _save(array, path)
+    save(array, path)
     return f"wrote {array.dtype.name} {list(array.shape)} to {path}"
 
 
 def _as_json(array: Array, path: Path | None) -> dict[str, object]:
     facts = {"dtype": array.dtype.name, "shape": array.shape}
     if path is not None:
-        _save(array, path)
+        save(array, path)
         return {**facts, "file": str(path)}
     if array.dtype == np.int64:
         return {**facts, "data": array.tolist()}

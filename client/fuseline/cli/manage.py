@@ -13,7 +13,14 @@ from tqdm import tqdm
 
 from fuseline import Client, LayerExistsError, LayerInfo
 from fuseline._tables import byte_size, table
-from fuseline.checkpoints import StoredLayer, discover_layers, open_checkpoint, pick_layer
+from fuseline.checkpoints import (
+    Checkpoint,
+    StoredLayer,
+    TableLayout,
+    discover_layers,
+    open_checkpoint,
+    pick_layer,
+)
 from fuseline.checkpoints.errors import one_line, some
 from fuseline.checkpoints.formats import is_weight_file
 from fuseline.cli.connection import connect
@@ -60,10 +67,14 @@ def delete(options: Namespace) -> Exit:
     return Exit.OK
 
 
+def _open(options: Namespace) -> Checkpoint:
+    return open_checkpoint(options.file, TableLayout(options.header_rows, options.index_columns))
+
+
 def _every_layer(options: Namespace) -> list[StoredLayer]:
     if options.weight or options.bias or options.vector:
         raise UsageError("--weight, --bias and --vector describe one layer: use `fuseline put NAME FILE`")
-    checkpoint = open_checkpoint(options.file)
+    checkpoint = _open(options)
     return discover_layers(
         [checkpoint], options.only, transpose=options.transpose, bias=options.bias is not False
     )
@@ -81,7 +92,7 @@ def _named_layer(options: Namespace) -> StoredLayer:
     if len(vectors) != len(options.vector):
         raise UsageError("two --vector options have the same name")
     return pick_layer(
-        open_checkpoint(options.file),
+        _open(options),
         options.name,
         weight=options.weight,
         bias=options.bias,

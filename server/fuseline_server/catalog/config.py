@@ -11,11 +11,13 @@ from typing import Literal, NoReturn
 
 import yaml
 
+from fuseline.checkpoints import TableLayout
 from fuseline.checkpoints.checkpoint import locate
 from fuseline.checkpoints.errors import one_line, suggestion
 from fuseline_server.errors import StartupError
 
-_LAYER_KEYS = ("file", "weight", "transpose", "bias", "vectors", "epilogue", "precision")
+_LAYOUT_KEYS = ("header_rows", "index_columns")
+_LAYER_KEYS = ("file", *_LAYOUT_KEYS, "weight", "transpose", "bias", "vectors", "epilogue", "precision")
 _PRECISIONS = ("high", "fast")
 
 
@@ -26,6 +28,7 @@ class LayerConfig:
     name: str
     where: str
     file: Path
+    layout: TableLayout
     weight: str | None
     transpose: bool | None
     bias: str | Literal[False] | None
@@ -72,16 +75,17 @@ def _layer(name: str, entry: "_Value") -> LayerConfig:
         entry.refuse("the key 'file' is missing")
     bias: str | Literal[False] | None = None
     if "bias" in keys:
-        bias = False if keys["bias"].is_null or keys["bias"].is_false else keys["bias"].text()
+        bias = False if keys["bias"].is_null or keys["bias"].is_false else keys["bias"].source()
     vectors = keys["vectors"].mapping() if "vectors" in keys else {}
     return LayerConfig(
         name=name,
         where=entry.where,
         file=locate(keys["file"].text(), entry.path.parent),
+        layout=TableLayout(**{key: keys[key].count() for key in _LAYOUT_KEYS if key in keys}),
         weight=keys["weight"].text() if "weight" in keys else None,
         transpose=keys["transpose"].boolean() if "transpose" in keys else None,
         bias=bias,
-        vectors={key: value.text() for key, value in vectors.items()},
+        vectors={key: value.source() for key, value in vectors.items()},
         epilogue=_epilogue(keys["epilogue"]) if "epilogue" in keys else "y",
         precision=keys["precision"].choice(_PRECISIONS) if "precision" in keys else "high",
     )
@@ -123,6 +127,17 @@ class _Value:
         if not isinstance(self.node, yaml.ScalarNode) or self.is_null:
             self.refuse(f"expected one value; got {self._found()}")
         return str(self.node.value).strip()
+
+    def source(self) -> str:
+        """A tensor's name, a file or a number. YAML's own `.inf` and `.nan` are spelt as Python's."""
+        text = self.text()
+        is_special = self.node.tag == "tag:yaml.org,2002:float" and text[-1].isalpha()
+        return text.replace(".", "") if is_special else text
+
+    def count(self) -> int:
+        if not (text := self.text()).isdecimal():
+            self.refuse(f"expected a whole number from 0 up; got {self._found()}")
+        return int(text)
 
     def choice(self, choices: Collection[str]) -> str:
         if (text := self.text().lower()) not in choices:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from fuseline.checkpoints import discover_layers, open_checkpoint, pick_layer
+from fuseline.checkpoints import TableLayout, discover_layers, open_checkpoint, pick_layer
 from fuseline.checkpoints.errors import one_line
 from fuseline_server.catalog.config import read_config
 from fuseline_server.catalog.file_layer import FileLayer, refusing
@@ -13,12 +13,19 @@ from fuseline_server.errors import StartupError
 from fuseline_server.names import check_name
 
 
-def discover(files: Sequence[Path], only: Sequence[str], config: Path | None) -> list[LayerSpec]:
+def discover(
+    files: Sequence[Path],
+    only: Sequence[str],
+    config: Path | None,
+    header_rows: int | None = None,
+    index_columns: int | None = None,
+) -> list[LayerSpec]:
     """Read headers, biases and vectors; the weights stay on disk. Raises `StartupError`."""
     if only and not files:
         raise StartupError("--only picks among the layers of a FILE, and no FILE was given")
     layers: dict[str, FileLayer] = {}
-    for layer in (*_from_files(files, only), *(_from_config(config) if config else ())):
+    layout = TableLayout(header_rows, index_columns)
+    for layer in (*_from_files(files, only, layout), *(_from_config(config) if config else ())):
         if (other := layers.setdefault(layer.name, layer)) is not layer:
             second = config if layer.origin is Origin.CONFIG else layer.path
             raise StartupError(
@@ -30,9 +37,9 @@ def discover(files: Sequence[Path], only: Sequence[str], config: Path | None) ->
     return list(layers.values())
 
 
-def _from_files(files: Sequence[Path], only: Sequence[str]) -> Iterator[FileLayer]:
+def _from_files(files: Sequence[Path], only: Sequence[str], layout: TableLayout) -> Iterator[FileLayer]:
     with refusing():
-        found = discover_layers([open_checkpoint(path) for path in dict.fromkeys(files)], only)
+        found = discover_layers([open_checkpoint(path, layout) for path in dict.fromkeys(files)], only)
     for layer in found:
         with refusing(f"{layer.path}: rename this layer, or name it in a config"):
             check_name(layer.name)
@@ -45,7 +52,7 @@ def _from_config(config: Path) -> Iterator[FileLayer]:
     for entry in read_config(config):
         with refusing(entry.where):
             layer = pick_layer(
-                opened(entry.file),
+                opened(entry.file, entry.layout),
                 entry.name,
                 weight=entry.weight,
                 bias=entry.bias,

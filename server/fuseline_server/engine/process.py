@@ -42,7 +42,9 @@ _COUNTS_SECONDS = 1.0
 
 
 def check(settings: Settings) -> int:
-    specs = catalog.discover(settings.files, settings.only, settings.config)
+    specs = catalog.discover(
+        settings.files, settings.only, settings.config, settings.header_rows, settings.index_columns
+    )
     if settings.state_dir is not None:
         specs += catalog.StateFolder.check(settings.state_dir, {spec.name for spec in specs})
     report = catalog.report(specs)
@@ -62,7 +64,9 @@ def serve(settings: Settings) -> int:
 class _Server:
     async def run(self, settings: Settings) -> int:
         access, certificates = Access(settings), read_certificates(settings)
-        specs = catalog.discover(settings.files, settings.only, settings.config)
+        specs = catalog.discover(
+            settings.files, settings.only, settings.config, settings.header_rows, settings.index_columns
+        )
         state = None if settings.state_dir is None else catalog.StateFolder(settings.state_dir)
         if state is not None:
             specs += state.load({spec.name for spec in specs})

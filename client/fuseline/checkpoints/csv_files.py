@@ -1,0 +1,175 @@
+"""CSV files, as NumPy, pandas and spreadsheets save them. What could be labels or numbers is refused."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NoReturn
+
+import numpy as np
+
+from fuseline._codec import FLOAT32, Array, converted
+from fuseline.checkpoints.batches import BatchedRows, batch_rows
+from fuseline.checkpoints.errors import CheckpointError
+from fuseline.checkpoints.tensor import HEADER_OPTION, INDEX_OPTION, File, StoredTensor
+
+Row = list[str]
+
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 50, 1 << 20
+_INDEX_NAME = re.compile(r"|unnamed: \d+|id|index", re.IGNORECASE)
+_LIST = re.compile(r"\s*\[\s*[-+.\d][^\]a-df-z]*\]\s*")
+_SWAP_MARKS = str.maketrans(",.", ".,")
+
+
+def read_csv(file: File) -> Iterator[StoredTensor]:
+    table = _Table(file)
+    shape = (sum(1 for _ in table.body()), table.width)
+    fetch = BatchedRows(shape, FLOAT32, table.batches).fetch
+    yield StoredTensor(file, file.path.stem, shape, FLOAT32.name, fetch, is_main=True)
+
+
+class _Table:
+    def __init__(self, file: File) -> None:
+        self._path = file.path
+        self._find_marks()
+        given = file.layout.header_rows
+        sample = [row for _, row in islice(self._rows(), (given or 0) + _SAMPLE_ROWS)]
+        if len(sample) <= (given or 0) or not any(map(self._is_value, sample[-1])):
+            self._refuse(f"has no rows of numbers{f', but {sample[-1][:4]!r:.80}' if sample else ''}")
+        self._header_rows = self._count_header_rows(sample) if given is None else given
+        body = [row for row in sample[self._header_rows :] if row]
+        self._cells = max(map(len, body))
+        names = sample[self._header_rows - 1] if self._header_rows else []
+        lists = [place for place, cell in enumerate(body[-1]) if _LIST.fullmatch(cell)]
+        if len(lists) > 1:
+            self._refuse(f"has {len(lists)} columns of vectors; save the one to use alone")
+        self._list_column = lists[0] if lists else None
+        self._index_columns = file.layout.index_columns or 0
+        if file.layout.index_columns is None and not lists:
+            self._index_columns = self._count_index_columns(names, body)
+        self.width = len(self._values(max(reversed(body), key=len)))
+
+    def body(self) -> Iterator[tuple[int, Row]]:
+        return islice(self._rows(), self._header_rows, None)
+
+    def batches(self) -> Iterator[Array]:
+        rows = self.body()
+        while batch := [self._numbers(*row) for row in islice(rows, batch_rows(self.width))]:
+            yield converted(np.stack(batch), FLOAT32)
+
+    def _find_marks(self) -> None:
+        # Only labels can be anything but ASCII, and they are not kept.
+        with self._path.open(encoding="utf-8-sig", errors="replace") as stream:
+            text = re.sub(r'"[^"]*("|\Z)|\[[^][\n]*]', "_", stream.read(_SAMPLE_CHARACTERS))
+        if "\0" in text:
+            self._refuse("is not UTF-8 text; save it as CSV in UTF-8")
+        lines = [line for line in text.splitlines() if line.strip()]
+        marks = (mark for mark in "\t;, " if 2 * sum(mark in line for line in lines) >= len(lines))
+        self._delimiter = next(marks, ",")
+        self._decimal_comma = self._delimiter == ";" and bool(re.search(r"(?m)(^|;)\s*[-+]?\d+,\d", text))
+
+    def _rows(self) -> Iterator[tuple[int, Row]]:
+        """With their line numbers, and without the empty cells and rows that spreadsheets add after."""
+        with self._path.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
+            reader, gap = csv.reader(stream, delimiter=self._delimiter, skipinitialspace=True), 0
+            for row in reader:
+                is_blank_line = not row  # unlike a row of missing values, which has a place in the matrix
+                while row and not row[-1].strip():
+                    row.pop()
+                if row:
+                    yield from [(gap, [])] if gap else ()
+                    yield reader.line_num, row
+                gap = 0 if row else gap or (0 if is_blank_line else reader.line_num)
+
+    def _count_header_rows(self, sample: Sequence[Row]) -> int:
+        """Titles, up to a row that names every column. The last row shows which columns hold numbers."""
+        last, count = sample[-1], 0
+        numbers = [cell for row in sample[1:] for cell in row if self._is_value(cell)]
+        for place, row in enumerate(sample[:-1]):
+            cells = [
+                cell for cell, below in zip(row, last, strict=False) if self._is_value(below) or not cell
+            ]
+            values = [cell for cell in cells if self._is_value(cell)]
+            names = cells[: len(cells) - len(values)]
+            if cells and not names and (len(row) < len(last) or not _may_be_labels(values, numbers)):
+                break
+            # pandas numbers its columns from 0, after the name of its index.
+            named = not any(map(self._is_value, names)) and values == _counting(len(values))
+            if not row:
+                continue
+            if not (named and (names or not cells)) or (len(cells) > 1 and len(set(cells)) == 1):
+                shown = self._delimiter.join(row[:4])
+                self._refuse(
+                    f"has a row that may be a header or numbers ({shown!r:.60}); "
+                    f"pass {HEADER_OPTION} with {place + 1} to skip it, or {place} to keep it"
+                )
+            count = place + 1
+            if len(row) >= len(last):
+                break
+        return count
+
+    def _count_index_columns(self, names: Row, body: Sequence[Row]) -> int:
+        rows = [row for row in body if len(row) == self._cells]
+        for place in range(self._cells - 1):
+            column = [row[place] for row in rows]
+            text = [cell for cell in column if not self._is_value(cell)]
+            if text == column or (len(names) == self._cells and _INDEX_NAME.fullmatch(names[place].strip())):
+                continue
+            rest = [cell for row in rows for cell in row[place + 1 :]]
+            if text or (len(column) > 1 and _may_be_labels(column, rest)):
+                self._refuse(
+                    f"has a column that may be labels or numbers ({[*text[:1], *column[:3]]!r:.60}); "
+                    f"pass {INDEX_OPTION} with {place + 1} to skip it, or {place} to keep it"
+                )
+            return place
+        return self._cells - 1
+
+    def _values(self, row: Row) -> Row:
+        if self._list_column is not None:
+            return re.findall(r"[^][,\s]+", "".join(row[self._list_column :][:1]))
+        cells = row[self._index_columns :]
+        return [cell.translate(_SWAP_MARKS) for cell in cells] if self._decimal_comma else cells
+
+    def _numbers(self, line: int, row: Row) -> Array:
+        values = self._values(row)
+        if len(values) != self.width:
+            self._refuse(f"line {line} has {len(values)} values, where others have {self.width}")
+        try:
+            return np.array(values, np.float64)
+        except ValueError:
+            cell = next(cell for cell in values if not _is_number(cell))
+            shown = cell.translate(_SWAP_MARKS) if self._decimal_comma else cell
+            self._refuse(
+                f"line {line}: expected a number such as -1{'.,'[self._decimal_comma]}5, got {shown!r:.60}"
+            )
+
+    def _is_value(self, cell: str) -> bool:
+        return _is_number(cell.translate(_SWAP_MARKS) if self._decimal_comma else cell) or bool(
+            _LIST.fullmatch(cell)
+        )
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise CheckpointError(self._path, problem)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _counting(count: int, start: int = 0) -> Row:
+    return [str(number) for number in range(start, start + count)]
+
+
+def _may_be_labels(line: Row, rest: Row) -> bool:
+    """Whether a row or column counts up, or is of whole numbers where the rest of the table is not."""
+    if line == _counting(len(line)) or (len(line) > 3 and line == _counting(len(line), 1)):
+        return True
+    return (
+        all(map(str.isdecimal, line))
+        and len(set(line)) > 1
+        and not all(cell.strip("-+ ").isdecimal() for cell in rest)
+    )

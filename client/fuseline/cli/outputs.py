@@ -1,0 +1,66 @@
+"""Results saved to a file, in the format that its suffix names."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from fuseline._codec import Array
+from fuseline.checkpoints.formats import optional_module
+from fuseline.checkpoints.vector_files import write_fbin, write_fvecs
+from fuseline.cli.exits import UsageError
+
+_Writer = Callable[[IO[bytes], Array], None]
+
+
+def check_outputs(values: Path | None, indices: Path | None = None) -> None:
+    """Before the call, so that a slip does not throw its answer away."""
+    if values and indices and values.resolve() == indices.resolve():
+        raise UsageError("--output and --indices name the same file")
+    for path in filter(None, (values, indices)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: expected a file in a folder that exists")
+        if _writer(path) in (write_fvecs, write_fbin) and path is indices:
+            raise UsageError(f"{path} would hold float32; save indices as .npy, .csv or .parquet")
+
+
+def save(array: Array, path: Path) -> None:
+    write = _writer(path)
+    if write is not np.save:  # the others hold a table, and know no bfloat16
+        array = array.reshape(-1, array.shape[-1]).astype(
+            np.int64 if array.dtype == np.int64 else np.float32, copy=False
+        )
+    try:
+        # Given a path, NumPy would add its own suffix.
+        with path.open("wb") as stream:
+            write(stream, array)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _writer(path: Path) -> _Writer:
+    match path.suffix.lower():
+        case ".npy" | "":
+            return np.save
+        case ".csv":
+            return partial(_write_text, ",")
+        case ".tsv":
+            return partial(_write_text, "\t")
+        case ".parquet":
+            write: _Writer = optional_module("parquet_files", path).write_parquet
+            return write
+        case ".fvecs":
+            return write_fvecs
+        case ".fbin":
+            return write_fbin
+    raise UsageError(
+        f"results are saved in the .npy format, or as .csv, .tsv, .parquet, .fvecs or .fbin, "
+        f"and {path} names none of them"
+    )
+
+
+def _write_text(delimiter: str, stream: IO[bytes], rows: Array) -> None:
+    # Nine digits give every float32 back exactly.
+    np.savetxt(stream, rows, "%d" if rows.dtype == np.int64 else "%.8e", delimiter)
