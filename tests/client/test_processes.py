@@ -61,7 +61,9 @@ client.dense("gated", client.empty(({LARGE}, {IN})))
         assert_same(client.dense("gated", x := integers(LARGE, IN)), fc(x))
 
 
-def test_a_child_forked_in_the_middle_of_an_upload_raises_and_the_upload_goes_on(gated):
+def test_a_child_forked_in_the_middle_of_an_upload_raises_and_the_upload_goes_on(gated, monkeypatch):
+    # With an RPC in progress, the threads that grpcio starts in a child may crash it before it runs any code.
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     program = f"""
 import os, sys, fuseline
 client = fuseline.Client({gated.address!r})
