@@ -202,6 +202,7 @@ def test_the_only_layer_goes_by_any_name_that_means_nothing_else(checkpoint, nam
     ("weight", "stray", "value"),
     [
         ("W", "b", np.arange(3)),
+        ("W", "scale", random(1, 1, 3)),
         ("W", "W_scale", random(3, 2)),
         ("weight", "temperature", np.array(2.0)),
         ("attn.in_proj_weight", "attn.in_proj_bias", random(3)),

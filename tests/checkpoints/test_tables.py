@@ -55,6 +55,8 @@ SAVED = {
     "words": NAMED.set_axis(WORDS).to_csv(index_label="word").encode("cp1252"),
     "words under numbers": pd.DataFrame(W, WORDS).to_csv(),
     "words, no header": NAMED.set_axis(WORDS).to_csv(header=False),
+    "words last": NAMED.assign(label=[*WORDS[:5], "x"]).to_csv(index=False),
+    "blank lines": PLAIN.replace("\n", "\n  \n\n", 1),
     "decimal commas": NAMED.to_csv(sep=";", decimal=",", lineterminator="\r\n").encode("utf-8-sig"),
     "semicolons": "sep=;\n" + PLAIN.replace(",", ";"),
     "tabs": NAMED.to_csv(sep="\t"),
@@ -145,7 +147,7 @@ def test_parquets_column_of_vectors_is_the_layer_whatever_is_beside_it(tmp_path,
 
 
 def test_a_data_frame_of_numbers_in_parquet_is_a_matrix(tmp_path):
-    NAMED.set_axis([7, 3, 90, 12, 5, 1]).to_parquet(path := tmp_path / "m.parquet")
+    NAMED.assign(label=WORDS).set_axis([7, 3, 90, 12, 5, 1]).to_parquet(path := tmp_path / "m.parquet")
     np.testing.assert_array_equal(read(path), W)
     NAMED.reset_index().to_parquet(path)
     with pytest.raises(CheckpointError, match=r"'index' \(int64\).*--index-columns"):
@@ -161,7 +163,7 @@ def test_a_data_frame_of_numbers_in_parquet_is_a_matrix(tmp_path):
         ({"v": [[1.0, 2], [3, 4], [5, None]]}, "row 2 of 'v' has a missing value"),
         ({"title": [[1.0]], "body": [[2.0]]}, "name the `weight`.*'title'.*'body'"),
         ({"codes": [[1, 2]], "scale": [0.5]}, "quantised"),
-        ({"text": ["a"]}, "no column of vectors"),
+        ({"id": [1], "vector": ["[0.5]"]}, "no column of vectors"),
     ],
 )
 def test_a_parquet_file_without_one_whole_matrix_says_why(tmp_path, columns, message):

@@ -28,6 +28,11 @@ def test_an_embedding_is_a_layer_with_no_bias():
     torch.testing.assert_close(FusedLinear.from_linear(table)(torch.eye(3)), table.weight.T)
 
 
+def test_a_sparse_weight_is_refused_as_sparse():
+    with pytest.raises(ValueError, match="is sparse"):
+        FusedLinear(torch.eye(3).to_sparse())
+
+
 def test_float64_one_row_and_a_scalar_bias(device):
     weight = torch.tensor([1.0, 2.0], dtype=torch.float64, device=device)
     layer = FusedLinear(weight, 0.5)

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NoReturn
 
 import numpy as np
@@ -44,9 +44,10 @@ class _Table:
         if len(lists) > 1:
             self._refuse(f"has {len(lists)} columns of vectors; save the one to use alone")
         self._list_column = lists[0] if lists else None
-        self._index_columns = file.layout.index_columns or 0
-        if file.layout.index_columns is None and not lists:
-            self._index_columns = self._count_index_columns(names, body)
+        index_columns = file.layout.index_columns
+        if index_columns is None and not lists:
+            index_columns = self._count_index_columns(names, body)
+        self._skipped = {*range(index_columns or 0), *self._word_columns(body)}
         self.width = len(self._values(max(reversed(body), key=len)))
 
     def body(self) -> Iterator[tuple[int, Row]]:
@@ -71,7 +72,8 @@ class _Table:
     def _rows(self) -> Iterator[tuple[int, Row]]:
         """With their line numbers, and without the empty cells and rows that spreadsheets add after."""
         with self._path.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
-            reader, gap = csv.reader(stream, delimiter=self._delimiter, skipinitialspace=True), 0
+            lines = (line if line.strip(" \r\n") else "\n" for line in stream)
+            reader, gap = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True), 0
             for row in reader:
                 is_blank_line = not row  # unlike a row of missing values, which has a place in the matrix
                 while row and not row[-1].strip():
@@ -117,17 +119,26 @@ class _Table:
                 continue
             rest = [cell for row in rows for cell in row[place + 1 :]]
             if text or (len(column) > 1 and _may_be_labels(column, rest)):
+                shown = f"{text[0]!r:.40} among numbers" if text else ", ".join(column[:3])
                 self._refuse(
-                    f"has a column that may be labels or numbers ({[*text[:1], *column[:3]]!r:.60}); "
+                    f"has a column that may be labels or numbers ({shown}); "
                     f"pass {INDEX_OPTION} with {place + 1} to skip it, or {place} to keep it"
                 )
             return place
         return self._cells - 1
 
+    def _word_columns(self, body: Sequence[Row]) -> Iterator[int]:
+        """Labels may also follow the numbers, as a class or a title does."""
+        for place, column in enumerate(zip_longest(*body, fillvalue="")):
+            if any(column) and all(
+                not cell or (cell[0].isalpha() and not _is_number(cell)) for cell in column
+            ):
+                yield place
+
     def _values(self, row: Row) -> Row:
         if self._list_column is not None:
             return re.findall(r"[^][,\s]+", "".join(row[self._list_column :][:1]))
-        cells = row[self._index_columns :]
+        cells = [cell for place, cell in enumerate(row) if place not in self._skipped]
         return [cell.translate(_SWAP_MARKS) for cell in cells] if self._decimal_comma else cells
 
     def _numbers(self, line: int, row: Row) -> Array:

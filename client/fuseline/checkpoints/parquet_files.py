@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import dropwhile
 from typing import IO, Any
 
 import numpy as np
@@ -40,11 +39,10 @@ def write_parquet(stream: IO[bytes], rows: Array) -> None:
 
 
 def _wide_matrix(file: File, rows: int, types: dict[str, Any]) -> StoredTensor:
-    names = list(types)[file.layout.index_columns :]
-    if file.layout.index_columns is None:
-        names = list(dropwhile(lambda name: not _is_number(types[name]), names))
+    names = [name for name in list(types)[file.layout.index_columns :] if _is_number(types[name])]
     kinds = {types[name]: name for name in reversed(names)}
-    if len(kinds) != 1 or not _is_number(types[names[0]]):
+    # One column of integers holds ids, whose vectors are in some form that is not read.
+    if len(kinds) != 1 or (len(names) == 1 and pa.types.is_integer(types[names[0]])):
         found = " and ".join(f"{name!r} ({kind})" for kind, name in kinds.items()) or "no numbers"
         raise CheckpointError(
             file.path,

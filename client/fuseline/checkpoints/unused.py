@@ -52,6 +52,6 @@ class UnusedTensors:
 
 
 def _could_be_vector(tensor: StoredTensor) -> bool:
-    """Integers are ids or counts, unless they are called a bias."""
-    is_numbers = tensor.is_floating or bool(_BIAS.search(tensor.role))
-    return is_numbers and tensor.is_vector and len(tensor.shape) <= 2
+    """Integers are ids, and `[1, 1, n]` is a learnt token, unless their names say otherwise."""
+    is_named = bool(_BIAS.search(tensor.role)) or "scale" in tensor.role
+    return tensor.is_vector and (is_named or (tensor.is_floating and len(tensor.shape) <= 2))
