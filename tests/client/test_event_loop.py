@@ -75,3 +75,14 @@ def test_a_weight_is_read_on_another_thread(server):
 
     weight = untouched(IN, ROWS).T
     asyncio.run(run())
+
+
+def test_a_small_last_chunk_brings_no_large_one_onto_the_loop(server, layer):
+    async def run():
+        async with AsyncClient(server.address, transport="grpc") as client:
+            await client.dense(layer, np.zeros(IN, np.float32))
+            # It takes a few tries for the last chunk to find another still unsent.
+            for _ in range(20):
+                await off_the_loop(client.dense(layer, x := untouched(IN, 1 << 16).T), x)
+
+    asyncio.run(run())
