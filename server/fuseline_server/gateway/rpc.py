@@ -1,11 +1,11 @@
 """What all RPCs have in common: their limit, the token, reading, the status, and callers who do not read."""
 
 import asyncio
-import contextvars
+import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -24,13 +24,13 @@ Task: TypeAlias = asyncio.Task[Any]
 _READS_AT_ONCE = 16
 # A sender slower than this goes on without its place, so that it cannot hold up the others.
 _PATIENCE_SECONDS = 0.5
-_SWEEP_SECONDS = 2.0
-
-# gRPC looks a method up in a task that lasts until the RPC has closed, and runs the handler in another.
-_OWNER: contextvars.ContextVar[Task] = contextvars.ContextVar("owner")
+_SWEEP_SECONDS, _RESET_SECONDS = 2.0, 0.05
 
 
 class Rpc(CallScope):
+    unsent_bytes = 0
+    """Of a message that gRPC has been given, and that the caller has not taken."""
+
     def __init__(self, rpcs: "Rpcs", method: str, context: Context) -> None:
         super().__init__(rpcs.gateway, method, context.time_remaining())
         self.context, self._rpcs = context, rpcs
@@ -63,9 +63,13 @@ class Rpc(CallScope):
             raise InvalidRequest(f"expected a {kind.DESCRIPTOR.name} message, got none")
         return parse(kind, data)
 
+    async def write(self, data: bytes) -> None:
+        self.unsent_bytes = len(data)
+        await self.context.write(data)
+        self.unsent_bytes = 0
+
     def cut_off(self) -> None:
-        """End the RPC at once. A status would wait behind what the caller has not read, and keep that."""
-        _OWNER.get().cancel()
+        self._rpcs.cut_off(_handler())
         raise asyncio.CancelledError
 
 
@@ -88,15 +92,14 @@ class Rpcs(grpc.GenericRpcHandler):
         self.open: set[Task] = set()
         """What a drain waits for."""
         self._handlers: dict[str, Any] = {}
-        self._unsent: dict[Task, tuple[Task | None, int, float]] = {}
+        self._unsent: dict[Task, tuple[int, float]] = {}
+        self._cut: set[Task] = set()
         self._sweeping = False
 
     def add(self, service: str, handlers: Mapping[str, Any]) -> None:
         self._handlers.update({f"/{service}/{name}": handler for name, handler in handlers.items()})
 
     def service(self, handler_call_details: Any) -> Any:
-        if task := asyncio.current_task():
-            _OWNER.set(task)
         return self._handlers.get(handler_call_details.method)
 
     def unary(
@@ -127,6 +130,8 @@ class Rpcs(grpc.GenericRpcHandler):
                 self._begin(rpc, False, drained)
                 await behaviour(rpc)
             if rpc.code is not grpc.StatusCode.OK:
+                if rpc.unsent_bytes:
+                    self._hold_until_sent(rpc.unsent_bytes)
                 await _refuse(rpc)
 
         return grpc.stream_stream_rpc_method_handler(handle)
@@ -143,38 +148,58 @@ class Rpcs(grpc.GenericRpcHandler):
                 except TimeoutError:
                     self.reading.pop(oldest, None)
 
+    def cut_off(self, handler: Task) -> None:
+        """End an RPC with no status, which would wait behind what the caller has not read, and keep that."""
+        handler.cancel()
+        if not self._cut:
+            asyncio.get_running_loop().call_later(_RESET_SECONDS, self._reset)
+        self._cut.add(handler)
+
+    def _reset(self) -> None:
+        """grpc.aio has no way to ask for a reset. It makes one when no task refers to the RPC any more.
+
+        The task that started the handler's does so until the caller leaves, and nothing else links the two.
+        """
+        cut, self._cut = set(map(id, self._cut)), set()
+        for task in asyncio.all_tasks():
+            variables = gc.get_referents(*gc.get_referents(task.get_coro()))
+            if task.get_name() == "rpc_task" and cut.intersection(map(id, variables)):
+                task.cancel()
+
     def _begin(self, rpc: Rpc, writes: bool, drained: bool) -> None:
-        access, owner = self.gateway.setup.access, _OWNER.get()
+        access, handler = self.gateway.setup.access, _handler()
         if writes or access.needs_token:
             (access.check_write if writes else access.check_read)(rpc.context.invocation_metadata())
         self.gateway.ledger.open_stream()
-        owner.add_done_callback(self._closed)
+        handler.add_done_callback(self._closed)
         if drained:
-            self.open.add(owner)
+            self.open.add(handler)
 
-    def _closed(self, owner: Task) -> None:
-        self.open.discard(owner)
+    def _closed(self, handler: Task) -> None:
+        self.open.discard(handler)
         self.gateway.ledger.close_stream()
-        if unsent := self._unsent.pop(owner, None):
-            self.gateway.ledger.charge(-unsent[1])
+        if unsent := self._unsent.pop(handler, None):
+            self.gateway.ledger.charge(-unsent[0])
 
     def _hold_until_sent(self, size: int) -> None:
-        if not (owner := _OWNER.get()).done():
-            self._unsent[owner] = asyncio.current_task(), size, time.monotonic()
-            self.gateway.ledger.charge(size)
-            if not self._sweeping:
-                self._sweep()
+        self._unsent[_handler()] = size, time.monotonic()
+        self.gateway.ledger.charge(size)
+        if not self._sweeping:
+            self._sweep()
 
     def _sweep(self) -> None:
         now = time.monotonic()
-        for owner, (handler, size, since) in self._unsent.items():
+        for handler, (size, since) in self._unsent.items():
             if self.gateway.ledger.overdue(size, now - since):
-                # gRPC cancels the RPC, and frees the reply, once no task refers to it.
-                for task in filter(None, (owner, handler)):
-                    task.cancel()
+                self.cut_off(handler)
         self._sweeping = bool(self._unsent)
         if self._sweeping:
-            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep, context=contextvars.Context())
+            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+
+def _handler() -> Task:
+    """An RPC's task, which lasts until gRPC has sent the reply and the status."""
+    return cast(Task, asyncio.current_task())
 
 
 async def _refuse(rpc: Rpc) -> None:

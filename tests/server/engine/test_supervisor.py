@@ -3,9 +3,7 @@
 import contextlib
 import itertools
 import queue
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -144,7 +142,8 @@ def test_gateways_import_nothing_from_the_current_folder_and_end_with_the_engine
     for module in ("grpc", "uvloop", "numpy", "fuseline_server", "sitecustomize"):
         (tmp_path / f"{module}.py").write_text("open('imported', 'w')\n")
     # A script, as the installed command is: `python -m` itself would look in the current folder.
-    command = Path(sys.executable).with_name("fuseline-server")
+    (command := tmp_path / "bin" / "fuseline-server").parent.mkdir()
+    command.write_text("from fuseline_server.__main__ import main\nmain()\n")
     server = start_server("--front-ends", 2, launcher=command, cwd=tmp_path)
     assert not (tmp_path / "imported").exists()
 

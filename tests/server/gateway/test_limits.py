@@ -33,6 +33,7 @@ def left_open(stubs, method, *messages):
     call = stubs.channel.stream_stream(f"/fuseline.v1.Fuseline/{method}")(
         iter(outgoing.get, None), timeout=60
     )
+    call.send = outgoing.put
     try:
         yield call
     finally:
@@ -40,8 +41,8 @@ def left_open(stubs, method, *messages):
         outgoing.put(None)
 
 
-@pytest.mark.parametrize("method", ["DenseLayer", "Stream"])
-def test_a_caller_who_leaves_its_reply_unread_is_cut_off_and_the_reply_is_freed(server, stubs, method):
+@pytest.mark.parametrize(("method", "fails"), [("DenseLayer", False), ("Stream", False), ("Stream", True)])
+def test_a_caller_who_leaves_its_reply_unread_is_cut_off_and_the_reply_is_freed(server, stubs, method, fails):
     name, x, gateway = stubs.new_layer(integers(MIB // 4, 1)), integers(40, 1), server.gateways()[0]
     request = dense_request(name, x)
     if method == "Stream":
@@ -49,21 +50,25 @@ def test_a_caller_who_leaves_its_reply_unread_is_cut_off_and_the_reply_is_freed(
         request = pb.StreamRequest(calls=[call], payload=x.tobytes())
     calls, sizes = [], []
     with Stubs.on(server, gateway, options=NARROW_WINDOW) as lazy, contextlib.ExitStack() as stack:
-        for count in range(1, 4):
+        for count in range(1, 5):
             calls.append(stack.enter_context(left_open(lazy, method, request)))
             wait_until(lambda count=count: server.counted("OK", layer=name, method="DenseLayer") == count)
+            if fails:
+                before = server.counted("INVALID_ARGUMENT", method="Stream")
+                calls[-1].send(b"\xff")
+                wait_until(lambda n=before: server.counted("INVALID_ARGUMENT", method="Stream") > n)
             assert charged(server) >= 40 * MIB
             with refused("RESOURCE_EXHAUSTED", "--max-queue-bytes"):
                 stubs.dense(name, x)
             with server.switch("hurry"):
                 server.wait_until_empty()
             sizes.append(private_bytes([gateway]))
-        # The callers are still connected. Keeping their last two replies would take 80 MiB.
-        assert sizes[-1] - sizes[0] < 60 * MIB
-        for call in calls:
-            with pytest.raises(grpc.RpcError) as caught:
-                list(call)
-            assert caught.value.code().name != "DEADLINE_EXCEEDED"
+        # The callers are still connected. gRPC itself refers to a gateway's latest RPCs, but keeping the
+        # last three replies, each twice, would take 240 MiB more.
+        assert sizes[-1] - sizes[0] < 120 * MIB
+        with pytest.raises(grpc.RpcError) as caught:
+            list(calls[0])
+        assert caught.value.code().name not in ("DEADLINE_EXCEEDED", "INVALID_ARGUMENT")
     assert stubs.dense(name, x).shape == (40, MIB // 4)
 
 
@@ -82,10 +87,10 @@ def test_a_client_of_the_socket_that_reads_nothing_is_cut_off_and_loses_its_regi
 
 
 def test_unfinished_pieces_are_charged_and_their_senders_cut_off(server, stubs):
-    name, family = stubs.new_layer(W), server.family()
+    name = stubs.new_layer(W)
     pieces = [pb.StreamRequest(payload=b"\1" * MIB, pieced_bytes=15 * MIB)] * 14
     marker = pb.StreamRequest(calls=[dense(1, 0, name)])
-    before = resident_bytes(family)
+    before = resident_bytes(server.gateways())
     with contextlib.ExitStack() as stack:
         for _ in range(20):
             stream = stack.enter_context(left_open(stubs, "Stream", *pieces, marker))
@@ -93,7 +98,7 @@ def test_unfinished_pieces_are_charged_and_their_senders_cut_off(server, stubs):
             next(data for data in stream if pb.StreamResponse.FromString(data).replies)
         assert 60 * MIB <= charged(server) <= QUEUE_BYTES
         # Keeping them all would take 280 MiB.
-        assert resident_bytes(family) - before < 2 * QUEUE_BYTES
+        assert resident_bytes(server.gateways()) - before < 2 * QUEUE_BYTES
         with server.switch("hurry"):
             wait_until(lambda: charged(server) <= QUEUE_BYTES / 2, what="the queue to have room")
     server.wait_until_empty()

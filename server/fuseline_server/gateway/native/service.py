@@ -41,7 +41,7 @@ async def _stream(dispatcher: Dispatcher, streams_by_peer: Counter[str], rpc: Rp
     try:
         crowded = gateway.ledger.crowded(len(streams_by_peer))
         stream = Stream(dispatcher, gateway.settings.max_message_bytes, crowded=crowded)
-        if not await stream.run(rpc.context.read, rpc.context.write, _STREAM_SECONDS):
+        if not await stream.run(rpc.context.read, rpc.write, _STREAM_SECONDS):
             rpc.cut_off()
     finally:
         streams_by_peer[peer] -= 1
