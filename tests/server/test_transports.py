@@ -91,7 +91,7 @@ def test_overload_is_refused_and_counted_wave_after_wave(tight, kind, rows, room
     name, x, sizes = layer(tight, "gated"), integers(rows, 256), []
     with Caller(tight, kind) as transport:
         np.testing.assert_array_equal(transport.dense(name, x), x @ W.T)
-        for wave in range(1, 7):
+        for wave in range(1, 9):
             wait_until(lambda: tight.metric("fuseline_queue_bytes") == 0)
             before = counted(tight, "RESOURCE_EXHAUSTED")
             with tight.switch("gate"):
@@ -106,7 +106,7 @@ def test_overload_is_refused_and_counted_wave_after_wave(tight, kind, rows, room
             assert counted(tight, "RESOURCE_EXHAUSTED") - before == 30 - room
             assert counted(tight, "OK", layer=name, method="DenseLayer") == 1 + wave * room
             sizes.append(private_bytes(tight.family()))
-    # Keeping the last four waves would take 220 MiB.
+    # Keeping the last six waves, or only their refusals, would take 250 MiB or more.
     assert sizes[-1] - sizes[1] < 120 * MIB
 
 

@@ -70,11 +70,14 @@ class Dispatcher(asyncio.Protocol):
 
     def submit(self, job: Job, max_output_bytes: int, done: Done) -> None:
         """Raises, or else calls `done` once, when the device has finished with the job's memory."""
-        plan, job.done, job.admitted = job.plan, done, time.monotonic()
+        plan = job.plan
         if not job.rows:
             job.outputs = [memoryview(b"")] * len(plan.output_row_sizes)
-            return _end(job, None)
+            done(job, None)
+            return
         job.scope.admit(self._cost(job, max_output_bytes), plan.ids)
+        # Only now: `done` may refer to the job, and a refused request would wait for the collector.
+        job.done, job.admitted = done, time.monotonic()
         if not self._waiting:
             # The calls that are read in this turn of the loop go together.
             self._loop.call_soon(self._flush)
