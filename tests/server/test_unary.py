@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
+from tests.harness import wait_until
 from tests.server.stubs import Stubs, dense_request, integers, refused, unique_name
 
 W, B = integers(5, 8), integers(5)
@@ -168,3 +171,15 @@ def test_reflection_describes_the_service(stubs, version):
     names = {service.name for service in listed.list_services_response.service}
     assert {"fuseline.v1.Fuseline", "grpc.health.v1.Health"} <= names
     assert b"DenseLayerRequest" in found.file_descriptor_response.file_descriptor_proto[0]
+
+
+def test_the_pinned_memory_of_a_large_call_is_given_back(server, stubs):
+    def largest_pool_region():
+        lines = Path(f"/proc/{server.pid}/maps").read_text().splitlines()
+        ranges = (line.split()[0].split("-") for line in lines if "memfd:pool" in line)
+        return max((int(stop, 16) - int(start, 16) for start, stop in ranges), default=0)
+
+    x = np.ones((10_000, 2048), np.float32)
+    assert (stubs.dense(stubs.new_layer(x[:1]), x) == 2048).all()
+    assert largest_pool_region() >= x.nbytes
+    wait_until(lambda: largest_pool_region() < x.nbytes, what="the pool to shrink")
