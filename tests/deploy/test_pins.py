@@ -27,7 +27,9 @@ def unmet(requirements, pinned):
 
 def test_the_pins_meet_the_projects_requirements():
     extras = PROJECT["optional-dependencies"]
-    assert unmet(PROJECT["dependencies"] + extras["server"], pins("runtime.txt")) == {"ninja"}
+    assert unmet(PROJECT["dependencies"] + extras["server"] + extras["parquet"], pins("runtime.txt")) == {
+        "ninja"
+    }
     assert unmet(PYPROJECT["build-system"]["requires"] + extras["cuda"], pins("build.txt")) == set()
 
 

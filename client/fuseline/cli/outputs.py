@@ -13,6 +13,11 @@ from fuseline.checkpoints.vector_files import write_fbin, write_fvecs
 from fuseline.cli.exits import UsageError
 
 _Writer = Callable[[IO[bytes], Array], None]
+_OTHER_FORMATS = {
+    *(".txt", ".json", ".jsonl", ".yaml", ".xml", ".xls", ".xlsx", ".ods", ".gz", ".zip", ".pkl", ".pickle"),
+    *(".npz", ".pt", ".pth", ".ckpt", ".safetensors", ".h5", ".hdf5", ".mat", ".arrow", ".feather", ".pq"),
+    *(".bvecs", ".ivecs", ".ibin", ".u8bin", ".i8bin"),
+}
 
 
 def check_outputs(values: Path | None, indices: Path | None = None) -> None:
@@ -42,8 +47,6 @@ def save(array: Array, path: Path) -> None:
 
 def _writer(path: Path) -> _Writer:
     match path.suffix.lower():
-        case ".npy" | "":
-            return np.save
         case ".csv":
             return partial(_write_text, ",")
         case ".tsv":
@@ -55,6 +58,9 @@ def _writer(path: Path) -> _Writer:
             return write_fvecs
         case ".fbin":
             return write_fbin
+    # Any name that promises no other format, such as mktemp's, gets NumPy's.
+    if path.suffix.lower() not in _OTHER_FORMATS:
+        return np.save
     raise UsageError(
         f"results are saved in the .npy format, or as .csv, .tsv, .parquet, .fvecs or .fbin, "
         f"and {path} names none of them"
