@@ -223,8 +223,8 @@ def test_an_upload_shows_a_progress_bar_on_a_terminal(server, name, tmp_path):
     assert f"{name}: 100%".encode() in shown
 
 
+@pytest.mark.usefixtures("layer")
 @pytest.mark.parametrize("output", ["y.tmp", "tmp.Xk3q9", "y.out", "y.bin"])
 def test_a_name_that_promises_no_format_gets_npy(fuseline, name, output):
-    np.save("x.npy", X)
     assert fuseline("dense", name, "x.npy", "-o", output).code == 0
     assert_close(np.load(output), Y)

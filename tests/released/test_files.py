@@ -117,3 +117,15 @@ def test_a_new_upload_gets_the_same_version_and_takes_the_old_file_s_place(befor
         upgraded.delete_layer(name)
         assert upgraded.put_layer(name, **{"weight": WEIGHT, **arguments}).version == before[name].version
     assert len(set(flags[-1].glob("*.safetensors"))) == len(files) == len(UPLOADS)
+
+
+def test_the_release_still_opens_what_this_one_stores(release, tmp_path):
+    """So that an upgrade can be rolled back."""
+    with Server("--state-dir", tmp_path) as server, Client(server.address) as client:
+        for name, (arguments, _) in UPLOADS.items():
+            client.put_layer(name, **{"weight": WEIGHT, **arguments})
+        stored = described(client)
+    with release.server("--state-dir", tmp_path) as server, Client(server.address) as client:
+        assert described(client) == stored
+        for name, (_, answer) in UPLOADS.items():
+            same(client.dense(name, X), answer)
