@@ -70,3 +70,11 @@ class InternalError(ServerError):
 
 class StartupError(Exception):
     """The server cannot start. The message is one line for the operator, and may name paths."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message))
+
+
+def one_line(text: str) -> str:
+    """Escape whatever would break a line: paths and tensor names may hold anything."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from configparser import ConfigParser
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,16 +13,6 @@ from pathlib import Path
 from typing import Any
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
-_TRUTHS = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
 _GRPC_MESSAGE_LIMIT = (1 << 31) - 1
 # More would not fit in the memory of docker/kubernetes/deployment.yaml beside a full queue.
 _MOST_DEFAULT_GATEWAYS = 8
@@ -183,9 +174,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 
 def _from_variable(action: argparse.Action, text: str) -> object:
     if not callable(action.type):
-        if text.lower() not in _TRUTHS:
+        if text.lower() not in ConfigParser.BOOLEAN_STATES:
             raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
-        return _TRUTHS[text.lower()]
+        return ConfigParser.BOOLEAN_STATES[text.lower()]
     if action.dest in ("files", "only"):
         return [action.type(part) for part in text.split(os.pathsep) if part]
     if action.dest.endswith("port") and text.startswith("tcp://"):

@@ -13,7 +13,7 @@ import yaml
 
 from fuseline.checkpoints import TableLayout
 from fuseline.checkpoints.checkpoint import locate
-from fuseline.checkpoints.errors import one_line, suggestion
+from fuseline.checkpoints.errors import suggestion
 from fuseline_server.errors import StartupError
 
 _LAYOUT_KEYS = ("header_rows", "index_columns")
@@ -45,7 +45,7 @@ def read_config(path: Path) -> list[LayerConfig]:
             root.refuse("the key 'layers' is missing")
         return [_layer(name, entry) for name, entry in layers.mapping().items()]
     except RecursionError:
-        raise StartupError(one_line(f"{path}: nests too deeply, or merges an entry into itself")) from None
+        raise StartupError(f"{path}: nests too deeply, or merges an entry into itself") from None
 
 
 def _parse(path: Path) -> yaml.Node:
@@ -53,19 +53,19 @@ def _parse(path: Path) -> yaml.Node:
         content = path.read_bytes()
         root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
-        raise StartupError(one_line(f"{path}: cannot be read: {error.strerror}")) from error
+        raise StartupError(f"{path}: cannot be read: {error.strerror}") from error
     except yaml.reader.ReaderError as error:
         problem = f"is not UTF-8 text ({error.reason}, at offset {error.position}); save it as UTF-8"
-        raise StartupError(one_line(f"{path}: {problem}")) from error
+        raise StartupError(f"{path}: {problem}") from error
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         advice = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
         if "\N{NO-BREAK SPACE}".encode() in content:
             advice += "; replace the file's no-break spaces (U+00A0) with plain ones"
-        raise StartupError(one_line(f"{path}{line}: is not valid YAML: {problem}{advice}")) from error
+        raise StartupError(f"{path}{line}: is not valid YAML: {problem}{advice}") from error
     if root is None:
-        raise StartupError(one_line(f"{path}: is empty; expected the key 'layers'"))
+        raise StartupError(f"{path}: is empty; expected the key 'layers'")
     return root
 
 
@@ -121,7 +121,7 @@ class _Value:
         return self.node.tag == "tag:yaml.org,2002:bool" and not self.boolean()
 
     def refuse(self, problem: str) -> NoReturn:
-        raise StartupError(one_line(f"{self.where}: {problem}"))
+        raise StartupError(f"{self.where}: {problem}")
 
     def text(self) -> str:
         if not isinstance(self.node, yaml.ScalarNode) or self.is_null:

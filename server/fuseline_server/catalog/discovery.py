@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 from fuseline.checkpoints import TableLayout, discover_layers, open_checkpoint, pick_layer
-from fuseline.checkpoints.errors import one_line
 from fuseline_server.catalog.config import read_config
 from fuseline_server.catalog.file_layer import FileLayer, refusing
 from fuseline_server.catalog.spec import LayerSpec, Origin
@@ -29,10 +28,8 @@ def discover(
         if (other := layers.setdefault(layer.name, layer)) is not layer:
             second = config if layer.origin is Origin.CONFIG else layer.path
             raise StartupError(
-                one_line(
-                    f"the layer {layer.name!r} comes from both {other.path} and {second}; "
-                    "leave one out with --only, or give them names in a config"
-                )
+                f"the layer {layer.name!r} comes from both {other.path} and {second}; "
+                "leave one out with --only, or give them names in a config"
             )
     return list(layers.values())
 

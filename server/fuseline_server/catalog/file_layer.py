@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from fuseline.checkpoints import Matrix, StoredLayer
-from fuseline.checkpoints.errors import one_line
 from fuseline_kernels import Epilogue
 from fuseline_kernels.weights import bias_vector, feature_vector
 from fuseline_server.catalog.spec import LayerSpec, Origin
@@ -66,4 +65,4 @@ def refusing(where: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, InvalidRequest) as error:
-        raise StartupError(one_line(f"{where}: {error}" if where else str(error))) from error
+        raise StartupError(f"{where}: {error}" if where else str(error)) from error

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import torch
 
-from fuseline.checkpoints.errors import one_line
 from fuseline_kernels.weights import Weights
 from fuseline_server.catalog.file_layer import FileLayer
 from fuseline_server.catalog.spec import LayerSpec
@@ -46,7 +45,7 @@ class StateFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 problem = "is in use by another server; give each its own folder"
-                raise StartupError(one_line(f"--state-dir {path} {problem}")) from None
+                raise StartupError(f"--state-dir {path} {problem}") from None
             # Held, so that a change needs no descriptor once it has begun.
             self._folder = stack.enter_context(_opened(path))
             self.sweep()
@@ -119,10 +118,8 @@ def _layer_files(folder: Path) -> list[Path]:
 def _unreserved(layer: FileLayer, reserved: Collection[str]) -> LayerSpec:
     if layer.name in reserved:
         raise StartupError(
-            one_line(
-                f"the layer {layer.name!r} comes from a file or the config, and was also uploaded; "
-                f"rename the former, or remove the upload, {layer.path}"
-            )
+            f"the layer {layer.name!r} comes from a file or the config, and was also uploaded; "
+            f"rename the former, or remove the upload, {layer.path}"
         )
     return layer
 
@@ -149,7 +146,7 @@ def _starting(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StartupError(one_line(f"--state-dir {path} cannot be used: {error.strerror}")) from error
+        raise StartupError(f"--state-dir {path} cannot be used: {error.strerror}") from error
 
 
 @contextmanager

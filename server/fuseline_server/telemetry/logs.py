@@ -7,6 +7,8 @@ import sys
 import threading
 from datetime import UTC, datetime
 
+from fuseline_server.errors import one_line
+
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _BARE_VALUE = re.compile(r"[\w./:\[\]+-]+", re.ASCII)
 
@@ -25,9 +27,8 @@ class _Formatter(logging.Formatter):
             fields["traceback"] = self.formatException(record.exc_info)
         if self._as_json:
             return json.dumps({"time": time, "level": level, "message": message, **fields}, default=str)
-        message = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
         pairs = (f"{key}={_text(str(value))}" for key, value in fields.items())
-        return " ".join([time, level.upper(), message, *pairs])
+        return " ".join([time, level.upper(), one_line(message), *pairs])
 
 
 def _text(value: str) -> str:
