@@ -8,6 +8,7 @@ import struct
 from dataclasses import dataclass
 from io import FileIO
 
+from fuseline._codec import Array
 from fuseline_server.access import Access
 from fuseline_server.models.model import ModelInfo
 from fuseline_server.models.plan import KEY, Capacity
@@ -78,13 +79,13 @@ class Boot:
 
 @dataclass(frozen=True)
 class LayerHeader:
-    """An upload's header, checked as far as a gateway can. The vectors are float32 bytes."""
+    """An upload's header, checked as far as a gateway can. The vectors are float32, with one axis."""
 
     name: str
     shape: tuple[int, int]
     dtype: str
-    bias: bytes | None
-    vectors: dict[str, bytes]
+    bias: Array | None
+    vectors: dict[str, Array]
     epilogue: str
     precision: str
     replace: bool

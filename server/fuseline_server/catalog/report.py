@@ -8,8 +8,7 @@ import torch
 from fuseline._tables import byte_size, table
 from fuseline.checkpoints.errors import one_line
 from fuseline_kernels.weights import Weights
-from fuseline_server.catalog.file_layer import FileLayer, refusing
-from fuseline_server.catalog.spec import LayerSpec, Origin
+from fuseline_server.catalog.spec import LayerSpec, Origin, refusing
 
 _NO_ACTIVATION = "taken straight from a checkpoint has no activation"
 
@@ -23,7 +22,7 @@ def describe(spec: LayerSpec) -> str:
         f"{facts['bytes']} bytes, from {_source(spec)}"
     )
     notes = [f"a layer {_NO_ACTIVATION}"] if spec.origin is Origin.FILE else []
-    return "; ".join([line, *notes, *_warnings(spec)])
+    return "; ".join([line, *notes, *map(one_line, spec.notes)])
 
 
 def report(specs: Sequence[LayerSpec]) -> str:
@@ -37,7 +36,7 @@ def report(specs: Sequence[LayerSpec]) -> str:
     lines = [
         *(f"From {source}:\n{_table(list(group))}\n" for source, group in groupby(specs, _source)),
         f"{count}, {byte_size(sum(map(_weight_bytes, specs)))} of weights.",
-        *(f"{spec.name}: {warning}." for spec in specs for warning in _warnings(spec)),
+        *(f"{spec.name}: {one_line(note)}." for spec in specs for note in spec.notes),
     ]
     if any(spec.origin is Origin.FILE for spec in specs):
         lines.append(f"A layer {_NO_ACTIVATION}; give it an epilogue in a config to add one.")
@@ -64,18 +63,12 @@ def _table(specs: Sequence[LayerSpec]) -> str:
 
 
 def _source(spec: LayerSpec) -> str:
-    if not isinstance(spec, FileLayer):
-        return "an upload"
-    return one_line(str(spec.path.parent if spec.origin is Origin.UPLOAD else spec.path))
+    return one_line(str(spec.path.parent if spec.path and spec.origin is Origin.UPLOAD else spec.path))
 
 
 def _weight_bytes(spec: LayerSpec) -> int:
     outputs, inputs = spec.weight.shape
     return outputs * inputs * (2 if spec.precision == "fast" else min(spec.weight.dtype.itemsize, 4))
-
-
-def _warnings(spec: LayerSpec) -> list[str]:
-    return list(map(one_line, spec.notes)) if isinstance(spec, FileLayer) else []
 
 
 def _check_finite(spec: LayerSpec) -> None:

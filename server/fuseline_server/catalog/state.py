@@ -17,7 +17,6 @@ from pathlib import Path
 import torch
 
 from fuseline_kernels.weights import Weights
-from fuseline_server.catalog.file_layer import FileLayer
 from fuseline_server.catalog.spec import LayerSpec
 from fuseline_server.catalog.state_format import SUFFIX, damaged, file_name, read_layer, write_layer
 from fuseline_server.errors import InternalError, Overloaded, StartupError
@@ -115,7 +114,7 @@ def _layer_files(folder: Path) -> list[Path]:
     return [file for file in files if file.suffix == SUFFIX and not file.name.startswith(".")]
 
 
-def _unreserved(layer: FileLayer, reserved: Collection[str]) -> LayerSpec:
+def _unreserved(layer: LayerSpec, reserved: Collection[str]) -> LayerSpec:
     if layer.name in reserved:
         raise StartupError(
             f"the layer {layer.name!r} comes from a file or the config, and was also uploaded; "

@@ -13,8 +13,7 @@ from safetensors import safe_open
 
 from fuseline.checkpoints.errors import CheckpointError, reading
 from fuseline_kernels.weights import Weights
-from fuseline_server.catalog.file_layer import FileLayer, refusing
-from fuseline_server.catalog.spec import LayerSpec, Origin
+from fuseline_server.catalog.spec import LayerSpec, Origin, refusing
 from fuseline_server.catalog.versions import raw_bytes
 from fuseline_server.errors import StartupError
 
@@ -76,7 +75,7 @@ def write_layer(spec: LayerSpec, stream: IO[bytes]) -> None:
     stream.write(checksum.hexdigest().encode())
 
 
-def read_layer(path: Path, source: Path) -> FileLayer:
+def read_layer(path: Path, source: Path) -> LayerSpec:
     """The layer of the file called `path`, which is read through `source`. Raises `StartupError`.
 
     Only reading the weight's rows to their end shows that the checksum holds.
@@ -88,7 +87,7 @@ def read_layer(path: Path, source: Path) -> FileLayer:
             for key in reader.offset_keys()
             if key.startswith(_VECTOR_PREFIX)
         }
-        return FileLayer(
+        return LayerSpec(
             name=metadata["name"],
             weight=_StoredWeight(path, source, metadata.get("checksum")),
             bias=reader.get_tensor("bias").clone() if "bias" in reader.offset_keys() else None,

@@ -11,14 +11,12 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from io import FileIO
-from typing import cast
 
 import uvloop
 
 from fuseline import __version__
 from fuseline_server import catalog, port
 from fuseline_server.access import Access
-from fuseline_server.catalog.file_layer import FileLayer
 from fuseline_server.catalog.spec import LayerSpec, Origin
 from fuseline_server.catalog.state_format import damaged
 from fuseline_server.engine.devices import open_device
@@ -150,8 +148,8 @@ class _Server:
             try:
                 info = await self._engine.registry.load(spec)
             except ServerError as error:
-                if isinstance(error, InvalidRequest) and spec.origin is Origin.UPLOAD:
-                    raise damaged(cast(FileLayer, spec).path, error) from None
+                if isinstance(error, InvalidRequest) and spec.origin is Origin.UPLOAD and spec.path:
+                    raise damaged(spec.path, error) from None
                 raise StartupError(str(error)) from None
             fields = {"layer": spec.name, "version": info.version, "resident_bytes": info.resident_bytes}
             fields["seconds"] = round(time.monotonic() - started, 2)

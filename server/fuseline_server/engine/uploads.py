@@ -3,15 +3,12 @@
 import asyncio
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from fuseline_kernels import Epilogue, EpilogueError
 from fuseline_server.catalog.spec import LayerSpec
 from fuseline_server.engine.incoming_weight import IncomingWeight
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.registry import Registry
-from fuseline_server.errors import InvalidRequest
 from fuseline_server.messages import LayerHeader
 from fuseline_server.models.model import ModelInfo
 
@@ -40,14 +37,14 @@ class Upload:
     async def begin(self, header: LayerHeader) -> None:
         """Refuse what can be refused now, so that a slip does not cost a long upload."""
         uploads = self._uploads
-        _check_epilogue(header)
         weight = self._weight = IncomingWeight(header.shape, getattr(torch, header.dtype), uploads.folder)
-        bias = None if header.bias is None else _vector(header.bias)
-        vectors = {key: _vector(data) for key, data in header.vectors.items()}
+        bias = None if header.bias is None else torch.from_numpy(header.bias)
+        vectors = {key: torch.from_numpy(vector) for key, vector in header.vectors.items()}
         self._replace = header.replace
         self._spec = LayerSpec(
             header.name, weight, bias, vectors, header.epilogue, header.precision, weight_hash=weight.hash
         )
+        self._spec.check_epilogue()
         uploads.registry.check_put(self._spec, header.replace)
         await uploads.loader.open(weight)
 
@@ -68,19 +65,3 @@ class Upload:
                 await asyncio.to_thread(self._weight.close)  # deleting a large file takes a while
                 if self._weight.borrowed:
                     await self._uploads.loader.trim()
-
-
-def _check_epilogue(header: LayerHeader) -> None:
-    try:
-        uses_input = Epilogue(header.epilogue, list(header.vectors)).uses_input
-    except EpilogueError as error:
-        raise InvalidRequest(str(error)) from None
-    out_features, in_features = header.shape
-    if uses_input and in_features != out_features:
-        raise InvalidRequest(
-            f"the epilogue reads x, which needs in = out, but in is {in_features} and out is {out_features}"
-        )
-
-
-def _vector(data: bytes) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.float32).copy())

@@ -129,7 +129,7 @@ def _weight_layout(weight: pb.Tensor) -> tuple[tuple[int, int], np.dtype[Any]]:
     return (shape[0] if len(shape) == 2 else 1, shape[-1]), dtype
 
 
-def _vector(role: str, tensor: pb.Tensor, size: int) -> bytes:
+def _vector(role: str, tensor: pb.Tensor, size: int) -> codec.Array:
     try:
         array = decode(tensor)
     except codec.CodecError as error:
@@ -142,4 +142,4 @@ def _vector(role: str, tensor: pb.Tensor, size: int) -> bytes:
         raise InvalidRequest(
             f"{role} must have shape ({size},), one value for each output, or be a scalar; got {array.shape}"
         )
-    return array.astype(np.float32).tobytes()
+    return array.astype(np.float32).reshape(-1)
