@@ -1,19 +1,21 @@
-"""The YAML config.
+"""The YAML config, as layers to serve.
 
 It is read as a tree of nodes, not of Python values. Nodes have line numbers, show repeated keys, and keep
 scalars as they were typed: a layer called `1.10` or `no` and `epilogue: 2` all stay text.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal, NoReturn
 
 import yaml
 
-from fuseline.checkpoints import TableLayout
-from fuseline.checkpoints.checkpoint import locate
+from fuseline.checkpoints import TableLayout, open_checkpoint, pick_layer
+from fuseline.checkpoints.checkpoint import Checkpoint, locate
 from fuseline.checkpoints.errors import suggestion
+from fuseline_server.catalog.spec import LayerSpec, Origin, from_checkpoint, refusing
 from fuseline_server.errors import StartupError
 
 _LAYOUT_KEYS = ("header_rows", "index_columns")
@@ -21,29 +23,14 @@ _LAYER_KEYS = ("file", *_LAYOUT_KEYS, "weight", "transpose", "bias", "vectors", 
 _PRECISIONS = ("high", "fast")
 
 
-@dataclass(frozen=True)
-class LayerConfig:
-    """One entry under `layers`. `where` begins any message about it."""
-
-    name: str
-    where: str
-    file: Path
-    layout: TableLayout
-    weight: str | None
-    transpose: bool | None
-    bias: str | Literal[False] | None
-    vectors: dict[str, str]
-    epilogue: str
-    precision: str
-
-
-def read_config(path: Path) -> list[LayerConfig]:
+def read_config(path: Path) -> list[LayerSpec]:
+    opened = cache(open_checkpoint)
     try:
         root = _Value(path, _parse(path), key="")
         layers = root.mapping(known=("layers",)).get("layers")
         if layers is None:
             root.refuse("the key 'layers' is missing")
-        return [_layer(name, entry) for name, entry in layers.mapping().items()]
+        return [_layer(name, entry, opened) for name, entry in layers.mapping().items()]
     except RecursionError:
         raise StartupError(f"{path}: nests too deeply, or merges an entry into itself") from None
 
@@ -69,26 +56,28 @@ def _parse(path: Path) -> yaml.Node:
     return root
 
 
-def _layer(name: str, entry: "_Value") -> LayerConfig:
-    keys = entry.mapping(known=_LAYER_KEYS)
+def _layer(name: str, entry: "_Value", opened: Callable[[Path, TableLayout], Checkpoint]) -> LayerSpec:
+    keys, folder = entry.mapping(known=_LAYER_KEYS), entry.path.parent
     if "file" not in keys:
         entry.refuse("the key 'file' is missing")
+    layout = TableLayout(**{key: keys[key].count() for key in _LAYOUT_KEYS if key in keys})
     bias: str | Literal[False] | None = None
     if "bias" in keys:
         bias = False if keys["bias"].is_null or keys["bias"].is_false else keys["bias"].source()
     vectors = keys["vectors"].mapping() if "vectors" in keys else {}
-    return LayerConfig(
-        name=name,
-        where=entry.where,
-        file=locate(keys["file"].text(), entry.path.parent),
-        layout=TableLayout(**{key: keys[key].count() for key in _LAYOUT_KEYS if key in keys}),
-        weight=keys["weight"].text() if "weight" in keys else None,
-        transpose=keys["transpose"].boolean() if "transpose" in keys else None,
-        bias=bias,
-        vectors={key: value.source() for key, value in vectors.items()},
-        epilogue=_epilogue(keys["epilogue"]) if "epilogue" in keys else "y",
-        precision=keys["precision"].choice(_PRECISIONS) if "precision" in keys else "high",
-    )
+    epilogue = _epilogue(keys["epilogue"]) if "epilogue" in keys else "y"
+    precision = keys["precision"].choice(_PRECISIONS) if "precision" in keys else "high"
+    with refusing(entry.where):
+        layer = pick_layer(
+            opened(locate(keys["file"].text(), folder), layout),
+            name,
+            weight=keys["weight"].text() if "weight" in keys else None,
+            bias=bias,
+            vectors={key: value.source() for key, value in vectors.items()},
+            transpose=keys["transpose"].boolean() if "transpose" in keys else None,
+            folder=folder,
+        )
+        return from_checkpoint(layer, Origin.CONFIG, epilogue, precision)
 
 
 def _epilogue(value: "_Value") -> str:

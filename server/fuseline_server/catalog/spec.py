@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 
+from fuseline.checkpoints import Matrix, StoredLayer
 from fuseline_kernels import Epilogue, EpilogueError, WeightSource
+from fuseline_kernels.weights import bias_vector, feature_vector
 from fuseline_server.errors import InvalidRequest, StartupError
+from fuseline_server.names import check_name
 
 
 class Origin(enum.Enum):
@@ -48,6 +52,41 @@ class LayerSpec:
         outputs, inputs = self.weight.shape
         if uses_input and outputs != inputs:
             raise InvalidRequest(f"the epilogue uses x, which needs in = out; got {inputs} in, {outputs} out")
+
+
+def from_checkpoint(
+    layer: StoredLayer, origin: Origin, epilogue: str = "y", precision: str = "high"
+) -> LayerSpec:
+    """Refuse here whatever needs no device to see, so that `--check` sees it too."""
+    check_name(layer.name)
+    outputs = layer.weight.shape[0]
+    spec = LayerSpec(
+        name=layer.name,
+        weight=_FileWeight(layer.weight),
+        bias=None if layer.bias is None else bias_vector(torch.from_numpy(layer.bias), outputs),
+        vectors={
+            name: feature_vector(f"the vector {name!r}", torch.from_numpy(vector), outputs)
+            for name, vector in layer.vectors.items()
+        },
+        epilogue=epilogue,
+        precision=precision,
+        origin=origin,
+        path=layer.path,
+        notes=layer.notes,
+    )
+    spec.check_epilogue()
+    return spec
+
+
+class _FileWeight:
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+        self.shape = matrix.shape
+        self.dtype: torch.dtype = getattr(torch, matrix.dtype.name)
+
+    def rows(self, start: int, stop: int) -> torch.Tensor:
+        # torch does not know NumPy's bfloat16, so every dtype crosses as bytes.
+        return torch.from_numpy(self._matrix[start:stop].view(np.uint8)).view(self.dtype)
 
 
 @contextmanager
