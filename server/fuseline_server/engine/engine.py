@@ -10,7 +10,7 @@ from fuseline_server.engine.device import Device
 from fuseline_server.engine.listener import Listener
 from fuseline_server.engine.loader import Loader
 from fuseline_server.engine.regions import Regions
-from fuseline_server.engine.registry import Registry, uninterrupted
+from fuseline_server.engine.registry import Registry
 from fuseline_server.engine.runner import Runner
 from fuseline_server.engine.slots import Slots
 from fuseline_server.engine.uploads import Upload, Uploads
@@ -19,6 +19,7 @@ from fuseline_server.messages import DeviceInfo
 from fuseline_server.models.model import Model
 from fuseline_server.models.plan import Capacity
 from fuseline_server.settings import Settings
+from fuseline_server.tasks import in_background, uninterrupted
 from fuseline_server.telemetry.metrics import Metrics
 
 # Calls that have ended are remembered too, so that their late chunks do not count again.
@@ -78,7 +79,7 @@ class EngineService:
         return self._uploads[number].append(self._engine.regions.memory(region)[offset : offset + size].data)
 
     def close_upload(self, number: int) -> None:
-        self._engine.registry.in_background(self._uploads.pop(number).close())
+        in_background(self._uploads.pop(number).close())
 
     async def close(self) -> None:
         """The gateway has gone, and none of its runs is left."""

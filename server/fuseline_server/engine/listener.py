@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import ServerError, StartupError
+from fuseline_server.tasks import in_background
 from fuseline_server.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,6 @@ class Listener:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._tickets: dict[bytes, float] = {}
         self._doorway = asyncio.Semaphore(_MAX_UNADMITTED)
-        self._tasks: set[asyncio.Task[None]] = set()
 
     @contextlib.contextmanager
     def listening(self, folder: Path | None, server_id: str) -> Iterator[None]:
@@ -83,9 +83,7 @@ class Listener:
                 self._doorway.release()
                 await asyncio.sleep(1.0)
                 continue
-            task = asyncio.create_task(self._serve(connection))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            in_background(self._serve(connection))
 
     async def _serve(self, connection: socket.socket) -> None:
         with connection:

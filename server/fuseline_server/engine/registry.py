@@ -3,10 +3,9 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from fuseline_server.catalog.spec import LayerSpec, Origin
 from fuseline_server.catalog.state import StateFolder
@@ -15,11 +14,10 @@ from fuseline_server.engine.loader import Loader
 from fuseline_server.errors import LayerExists, LayerNotFound, LayerReadOnly, Overloaded
 from fuseline_server.models.model import Model, ModelInfo
 from fuseline_server.names import quote
+from fuseline_server.tasks import in_background, uninterrupted
 from fuseline_server.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 MAX_LAYERS = 4096
 _MOST_RETIRED = 4
@@ -43,7 +41,6 @@ class Registry:
         self._models, self._loader, self._store = models, loader, store
         self._calls, self._metrics, self._broadcast = calls, metrics, broadcast
         self._writing = asyncio.Lock()
-        self._background: set[asyncio.Task[None]] = set()
 
     async def load(self, spec: LayerSpec) -> ModelInfo:
         """Serve a layer that is already on disk."""
@@ -73,7 +70,7 @@ class Registry:
                     staged = await uninterrupted(asyncio.to_thread(self._store.stage, spec))
                 await uninterrupted(self._commit_put(model, staged))
             except BaseException:
-                self.in_background(self._trim_after_failure())
+                in_background(self._trim_after_failure())
                 raise
             await self._loader.trim()
             return model.info
@@ -84,12 +81,6 @@ class Registry:
                 raise LayerNotFound(f"no layer is named {quote(name)}")
             _check_writable(self.served[name])
             await uninterrupted(self._commit_delete(name))
-
-    def in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-        return task
 
     @asynccontextmanager
     async def _changing(self) -> AsyncIterator[None]:
@@ -139,7 +130,7 @@ class Registry:
         await self._broadcast("switch", name, model and model.info.id)
         if old is not None:
             # Unless calls still use it, its memory is back when the change is acknowledged.
-            await asyncio.wait([self.in_background(self._release(old.id))], timeout=_RELEASE_POLL_SECONDS)
+            await asyncio.wait([in_background(self._release(old.id))], timeout=_RELEASE_POLL_SECONDS)
 
     async def _release(self, number: int) -> None:
         # Each gateway told of the chunks that it had taken before it acknowledged the switch.
@@ -163,13 +154,3 @@ def _check_writable(info: ModelInfo) -> None:
             f"layer '{info.name}' comes from the server's {info.origin}, "
             "so it cannot be replaced or deleted over RPC"
         )
-
-
-async def uninterrupted(change: Coroutine[None, None, T]) -> T:
-    """Finish even if the caller leaves, for a change that must not be left half made."""
-    task = asyncio.create_task(change)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.wait([task])
-        raise

@@ -17,6 +17,7 @@ from fuseline_server.engine.runner import Connection
 from fuseline_server.errors import ServerError, StartupError, Unavailable
 from fuseline_server.ledger import Ledger
 from fuseline_server.messages import Boot
+from fuseline_server.tasks import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,6 @@ class Supervisor:
     def __init__(self, count: int, ledger: Ledger) -> None:
         self._slots, self._ledger = range(1, 1 + count), ledger
         self._gateways: dict[int, _Gateway] = {}
-        self._tasks: list[asyncio.Task[None]] = []
         self._stopping = False
 
     def pids(self) -> list[int]:
@@ -57,13 +57,14 @@ class Supervisor:
         """Return once all listen. The arguments make a gateway's first message, and the engine's two ends."""
         self._boot, self._connect, self._service = boot, connect, service
         started = [asyncio.get_running_loop().create_future() for _ in self._slots]
-        self._tasks = [
-            asyncio.create_task(self._keep(*pair)) for pair in zip(self._slots, started, strict=True)
-        ]
-        self._watch = asyncio.create_task(self._ledger.watch(self._slots, HUNG_SECONDS, self._end_if_hung))
+        for slot, start in zip(self._slots, started, strict=True):
+            in_background(self._keep(slot, start))
+        in_background(self._ledger.watch(self._slots, HUNG_SECONDS, self._end_if_hung))
         for failure in await asyncio.gather(*started):
+            if isinstance(failure, StartupError):
+                raise failure
             if failure is not None:
-                raise StartupError(str(failure))
+                raise StartupError(f"a gateway could not start: {failure}")
 
     async def broadcast(self, name: str, *arguments: object) -> None:
         """A gateway that dies meanwhile is passed over: its replacement starts from the present state."""
@@ -103,7 +104,7 @@ class Supervisor:
                 await self._live(slot, started)
             except (OSError, ServerError, StartupError) as error:
                 if not started.done():
-                    started.set_result(error if isinstance(error, StartupError) else _no_start(error))
+                    started.set_result(error)
                     return
                 logger.error("a gateway could not be replaced", extra={"cause": str(error)})
                 await asyncio.sleep(_PAUSE_AFTER_FAILED_START)
@@ -134,7 +135,7 @@ class Supervisor:
             await _end(process)
             del self._gateways[slot]
             self._ledger.clear(slot)
-            self._tasks.append(asyncio.create_task(self._settle(gateway, serving, connection, service)))
+            in_background(self._settle(gateway, serving, connection, service))
 
     async def _settle(
         self, gateway: _Gateway, serving: asyncio.Task[None], connection: Connection, service: EngineService
@@ -144,7 +145,6 @@ class Supervisor:
         gateway.settled.set()
         await serving
         await service.close()
-        self._tasks = [task for task in self._tasks if not task.done()]
 
     def _end_if_hung(self, slot: int, silent: bool) -> None:
         if silent and (gateway := self._gateways.get(slot)) and gateway.process.returncode is None:
@@ -169,7 +169,3 @@ async def _end(process: asyncio.subprocess.Process) -> None:
     with suppress(ProcessLookupError):
         process.kill()
     await process.wait()
-
-
-def _no_start(cause: Exception) -> StartupError:
-    return StartupError(f"a gateway could not start: {cause}")

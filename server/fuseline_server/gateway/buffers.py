@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from fuseline_server.allocator import return_free_pages
 from fuseline_server.control import Channel
 from fuseline_server.errors import Overloaded
 
@@ -69,12 +70,12 @@ class Pool:
                 await asyncio.shield(self._grow(_block_size(size)))
             return buffer
 
-    async def keep_trim(self, also: Callable[[], object]) -> None:
-        """For ever. `also` is called whenever the pool has shrunk."""
+    async def keep_trim(self) -> None:
+        """For ever. When the pool shrinks the load has fallen, so malloc's spare pages go too."""
         while True:
             await asyncio.sleep(1)
             if sum([self._trim(*bounds) for bounds in _KEPT_IDLE]):
-                also()
+                return_free_pages()
 
     async def _grow(self, block: int) -> None:
         size = max(block, _REGION_BYTES)

@@ -8,18 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from fuseline_server.errors import (
-    Cancelled,
-    InternalError,
-    Overloaded,
-    ServerError,
-    Unavailable,
-)
+from fuseline_server.errors import Cancelled, InternalError, Overloaded, ServerError, Unavailable
 from fuseline_server.gateway.buffers import Buffer
 from fuseline_server.gateway.gateway import Gateway
 from fuseline_server.gateway.scope import CallScope
 from fuseline_server.messages import DONE, RUN, Outcome
 from fuseline_server.models.plan import Plan
+from fuseline_server.tasks import in_background
 
 _JOINED_BYTES = 1 << 20
 
@@ -63,7 +58,6 @@ class Dispatcher(asyncio.Protocol):
         self._waiting: dict[Plan, list[Job]] = {}
         self._runs: dict[int, _Run] = {}
         self._numbers = itertools.count(1)
-        self._starting: set[asyncio.Task[None]] = set()
         self._received = b""
         self._answered = self._awake_until = 0.0
         self._following = False
@@ -133,9 +127,7 @@ class Dispatcher(asyncio.Protocol):
         run = _Run(next(self._numbers), jobs)
         self._runs[run.number] = run
         if missing := self._find_memory(run):
-            task = asyncio.create_task(self._start_with_new_memory(run, missing))
-            self._starting.add(task)
-            task.add_done_callback(self._starting.discard)
+            in_background(self._start_with_new_memory(run, missing))
         else:
             self._send(run)
 

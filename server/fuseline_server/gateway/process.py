@@ -11,7 +11,7 @@ from io import FileIO
 
 import uvloop
 
-from fuseline_server.allocator import keep_freed_pages, return_free_pages
+from fuseline_server.allocator import keep_freed_pages
 from fuseline_server.control import Channel
 from fuseline_server.gateway.dispatcher import Dispatcher
 from fuseline_server.gateway.gateway import Gateway
@@ -21,6 +21,7 @@ from fuseline_server.gateway.scope import CallScope
 from fuseline_server.gateway.shared_memory import SocketStream
 from fuseline_server.ledger import ENGINE
 from fuseline_server.messages import Boot, Stage
+from fuseline_server.tasks import in_background
 from fuseline_server.telemetry.logs import configure_logs
 
 SILENT_SECONDS = 10
@@ -40,10 +41,8 @@ class GatewayService:
         # What exists now lives as long as the process, and few of a call's objects are in cycles.
         gc.freeze()
         gc.set_threshold(10_000)
-        self._duties = asyncio.gather(
-            self._gateway.ledger.watch([ENGINE], SILENT_SECONDS, self._hear),
-            self._gateway.pool.keep_trim(also=return_free_pages),
-        )
+        in_background(self._gateway.ledger.watch([ENGINE], SILENT_SECONDS, self._hear))
+        in_background(self._gateway.pool.keep_trim())
 
     def enter(self, stage: Stage) -> None:
         self._gateway.update(stage, self._gateway.silent)

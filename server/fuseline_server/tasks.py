@@ -1,0 +1,27 @@
+"""Work that outlasts whoever began it."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# The event loop refers to its tasks only weakly.
+_running: set[asyncio.Task[None]] = set()
+
+
+def in_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
+async def uninterrupted(change: Coroutine[None, None, T]) -> T:
+    """Finish even if the caller leaves, for a change that must not be left half made."""
+    task = asyncio.create_task(change)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
