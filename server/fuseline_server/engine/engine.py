@@ -1,6 +1,8 @@
 """The engine's parts, and what a gateway may ask of them."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from io import FileIO
 
 from fuseline_kernels import FEW_ROWS, MAX_TOP_K
@@ -13,10 +15,10 @@ from fuseline_server.engine.regions import Regions
 from fuseline_server.engine.registry import Registry
 from fuseline_server.engine.runner import Runner
 from fuseline_server.engine.slots import Slots
-from fuseline_server.engine.uploads import Upload, Uploads
+from fuseline_server.engine.uploads import Upload
 from fuseline_server.ledger import Ledger
-from fuseline_server.messages import DeviceInfo
-from fuseline_server.models.model import Model
+from fuseline_server.messages import DeviceInfo, LayerHeader
+from fuseline_server.models.model import Model, ModelInfo
 from fuseline_server.models.plan import Capacity
 from fuseline_server.settings import Settings
 from fuseline_server.tasks import in_background, uninterrupted
@@ -24,6 +26,7 @@ from fuseline_server.telemetry.metrics import Metrics
 
 # Calls that have ended are remembered too, so that their late chunks do not count again.
 _REMEMBERED_CALLS = 4096
+_UPLOADS_AT_ONCE = 8
 
 
 class Engine:
@@ -48,7 +51,8 @@ class Engine:
         self.loader = Loader(device, slots, lose)
         self.calls = ChunkedCalls(metrics, settings.max_queue_calls + _REMEMBERED_CALLS)
         self.registry = Registry(models, self.loader, store, self.calls, metrics, broadcast)
-        self.uploads = Uploads(self.registry, self.loader, settings.state_dir)
+        places = asyncio.Semaphore(_UPLOADS_AT_ONCE)
+        self.new_upload = partial(Upload, places, self.registry, self.loader, settings.state_dir)
 
 
 class EngineService:
@@ -69,14 +73,17 @@ class EngineService:
         await uninterrupted(self._engine.regions.free(number))
 
     def open_upload(self, number: int) -> Awaitable[None]:
-        self._uploads[number] = Upload(self._engine.uploads)
+        self._uploads[number] = self._engine.new_upload()
         return self._uploads[number].wait_for_turn()
 
-    def continue_upload(self, number: int, step: str, *arguments: object) -> object:
-        return getattr(self._uploads[number], step)(*arguments)
+    def begin_upload(self, number: int, header: LayerHeader) -> Awaitable[None]:
+        return self._uploads[number].begin(header)
 
     def append_to_upload(self, number: int, region: int, offset: int, size: int) -> Awaitable[None]:
         return self._uploads[number].append(self._engine.regions.memory(region)[offset : offset + size].data)
+
+    def commit_upload(self, number: int) -> Awaitable[ModelInfo]:
+        return self._uploads[number].commit()
 
     def close_upload(self, number: int) -> None:
         in_background(self._uploads.pop(number).close())

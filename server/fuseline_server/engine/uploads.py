@@ -12,32 +12,25 @@ from fuseline_server.engine.registry import Registry
 from fuseline_server.messages import LayerHeader
 from fuseline_server.models.model import ModelInfo
 
-_UPLOADS_AT_ONCE = 8
-
-
-class Uploads:
-    def __init__(self, registry: Registry, loader: Loader, folder: Path | None) -> None:
-        self.registry, self.loader, self.folder = registry, loader, folder
-        self.places = asyncio.Semaphore(_UPLOADS_AT_ONCE)
-
 
 class Upload:
     """Its steps come in order, and `close` after any of them."""
 
-    def __init__(self, uploads: Uploads) -> None:
-        self._uploads = uploads
+    def __init__(
+        self, places: asyncio.Semaphore, registry: Registry, loader: Loader, folder: Path | None
+    ) -> None:
+        self._places, self._registry, self._loader, self._folder = places, registry, loader, folder
         self._has_place = False
         self._weight: IncomingWeight | None = None
         self._step = asyncio.Lock()
 
     async def wait_for_turn(self) -> None:
         async with self._step:
-            self._has_place = await self._uploads.places.acquire()
+            self._has_place = await self._places.acquire()
 
     async def begin(self, header: LayerHeader) -> None:
         """Refuse what can be refused now, so that a slip does not cost a long upload."""
-        uploads = self._uploads
-        weight = self._weight = IncomingWeight(header.shape, getattr(torch, header.dtype), uploads.folder)
+        weight = self._weight = IncomingWeight(header.shape, getattr(torch, header.dtype), self._folder)
         bias = None if header.bias is None else torch.from_numpy(header.bias)
         vectors = {key: torch.from_numpy(vector) for key, vector in header.vectors.items()}
         self._replace = header.replace
@@ -45,8 +38,8 @@ class Upload:
             header.name, weight, bias, vectors, header.epilogue, header.precision, weight_hash=weight.hash
         )
         self._spec.check_epilogue()
-        uploads.registry.check_put(self._spec, header.replace)
-        await uploads.loader.open(weight)
+        self._registry.check_put(self._spec, header.replace)
+        await self._loader.open(weight)
 
     async def append(self, data: memoryview) -> None:
         async with self._step:
@@ -55,13 +48,13 @@ class Upload:
 
     async def commit(self) -> ModelInfo:
         async with self._step:
-            return await self._uploads.registry.put(self._spec, self._replace)
+            return await self._registry.put(self._spec, self._replace)
 
     async def close(self) -> None:
         async with self._step:
             if self._has_place:
-                self._uploads.places.release()
+                self._places.release()
             if self._weight is not None:
                 await asyncio.to_thread(self._weight.close)  # deleting a large file takes a while
                 if self._weight.borrowed:
-                    await self._uploads.loader.trim()
+                    await self._loader.trim()

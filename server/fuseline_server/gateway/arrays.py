@@ -7,10 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from fuseline import _codec as codec
-from fuseline_server.errors import ServerError
+from fuseline.v1 import fuseline_pb2 as pb
+from fuseline_server.errors import LimitExceeded, ServerError
 from fuseline_server.gateway.dispatcher import Dispatcher, Job
 from fuseline_server.gateway.scope import CallScope
 from fuseline_server.models.model import Operation
+
+# Numbers become Python objects on the event loop, at some 40 bytes and 50 ns each.
+MAX_VALUES = 1 << 22
+
+
+def decode(tensor: pb.Tensor) -> codec.Array:
+    """A caller's Tensor message as an array, within the server's limit."""
+    if (count := len(tensor.values) + len(tensor.int_values)) > MAX_VALUES:
+        raise LimitExceeded(f"a tensor holds at most {MAX_VALUES} values, got {count}; send bytes in data")
+    return codec.decode(tensor)
 
 
 class ArrayCall:

@@ -5,10 +5,10 @@ import logging
 import grpc
 
 from fuseline_server import port
-from fuseline_server.gateway import open_inference
 from fuseline_server.gateway.dispatcher import Dispatcher
 from fuseline_server.gateway.health import add_health
 from fuseline_server.gateway.native.service import SERVICE, add_native
+from fuseline_server.gateway.open_inference import service as open_inference
 from fuseline_server.gateway.reflection import add_reflection
 from fuseline_server.gateway.rpc import Rpcs
 

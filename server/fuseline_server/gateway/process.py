@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack
 from io import FileIO
 
 import uvloop
@@ -62,19 +63,17 @@ class GatewayService:
     async def serve_socket(self, file: FileIO | None) -> None:
         if file is None:
             return
-        with file, CallScope(self._gateway, "Stream", None) as scope:
+        with file, CallScope(self._gateway, "Stream", None) as scope, ExitStack() as stack:
             scope.counts_success = False
             self._gateway.check_serving()
             self._gateway.ledger.open_stream()
-            try:
-                with socket.fromfd(file.fileno(), socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-                    self._sockets.add(stream := SocketStream(self._dispatcher, connection))
-                    try:
-                        await stream.serve()
-                    finally:
-                        self._sockets.remove(stream)
-            finally:
-                self._gateway.ledger.close_stream()
+            stack.callback(self._gateway.ledger.close_stream)
+            connection = stack.enter_context(
+                socket.fromfd(file.fileno(), socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            )
+            self._sockets.add(stream := SocketStream(self._dispatcher, connection))
+            stack.callback(self._sockets.remove, stream)
+            await stream.serve()
 
     async def drain(self) -> None:
         """Wait for what is open now. The port stays open, so that health can say NOT_SERVING."""

@@ -8,9 +8,8 @@ from google.protobuf.message import Message
 from fuseline import _codec as codec
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import InvalidRequest
-from fuseline_server.gateway.arrays import ArrayCall
+from fuseline_server.gateway.arrays import MAX_VALUES, ArrayCall, decode
 from fuseline_server.gateway.dispatcher import Dispatcher
-from fuseline_server.gateway.native.tensors import MAX_VALUES, decode
 from fuseline_server.gateway.rpc import Rpc
 from fuseline_server.models.model import Operation
 

@@ -13,8 +13,8 @@ from fuseline import _codec as codec
 from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import DeadlineExceeded, InvalidRequest, LimitExceeded
+from fuseline_server.gateway.arrays import decode
 from fuseline_server.gateway.gateway import Gateway
-from fuseline_server.gateway.native.tensors import decode
 from fuseline_server.gateway.rpc import Rpc, parse
 from fuseline_server.messages import LayerHeader
 from fuseline_server.models.model import ModelInfo
@@ -42,11 +42,11 @@ async def receive(rpc: Rpc) -> ModelInfo:
             raise InvalidRequest("expected an upload to begin with its header")
         rpc.layer = first.header.name
         header = _header(first.header)
-        await engine.call("continue_upload", number, "begin", header)
+        await engine.call("begin_upload", number, header)
         weight = first.header.weight
         data = decode(weight).tobytes() if codec.uses_values(weight) else weight.data
         await _pass_on(rpc, number, header, memoryview(data))
-        info: ModelInfo = await engine.call("continue_upload", number, "commit")
+        info: ModelInfo = await engine.call("commit_upload", number)
         return info
     finally:
         engine.notify("close_upload", number)
