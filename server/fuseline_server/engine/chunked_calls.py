@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuseline_server.telemetry.metrics import Metrics
 
@@ -19,7 +19,8 @@ class _Call:
     seen: float = 0.0
     models: tuple[int, ...] = ()
     rows: int = 0
-    running: int = 0
+    running: list[object] = field(default_factory=list)
+    """The gateway of each chunk that is in the server."""
     last_seen: bool = False
     counted: bool = False
 
@@ -37,12 +38,14 @@ class ChunkedCalls:
             for call in self._calls.values()
         )
 
-    def chunk_started(self, key: int, models: tuple[int, ...], began: float) -> None:
+    def chunk_started(self, gateway: object, key: int, models: tuple[int, ...], began: float) -> None:
         call = self._find(key, began)
-        call.models, call.running = models, call.running + 1
+        call.models = models
+        call.running.append(gateway)
 
     def chunk_ended(
         self,
+        gateway: object,
         key: int,
         labels: tuple[str, str, str],
         began: float,
@@ -53,7 +56,8 @@ class ChunkedCalls:
     ) -> None:
         """A call is counted at its first failure, or else once all its rows are answered."""
         call, code = self._find(key, began), labels[2]
-        call.running -= started
+        if started and gateway in call.running:
+            call.running.remove(gateway)
         if code == "ABORTED":  # it starts again
             call.rows, call.last_seen = 0, False
             return
@@ -63,6 +67,11 @@ class ChunkedCalls:
             self._count(call, labels)
         elif call.last_seen and not call.running:
             asyncio.get_running_loop().call_later(_STRAGGLER_SECONDS, self._count, call, labels, call.seen)
+
+    def gateway_ended(self, gateway: object) -> None:
+        """Its chunks will never be reported, and must not keep their versions for ever."""
+        for call in self._calls.values():
+            call.running = [other for other in call.running if other is not gateway]
 
     def _count(
         self, call: _Call, labels: tuple[str, str, str], unless_seen_since: float | None = None

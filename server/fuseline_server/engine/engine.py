@@ -63,7 +63,8 @@ class EngineService:
         self._uploads: dict[int, Upload] = {}
         self.offer_ticket = listener.offer
         self.add_counts = engine.metrics.add
-        self.chunk_started, self.chunk_ended = engine.calls.chunk_started, engine.calls.chunk_ended
+        self.chunk_started = partial(engine.calls.chunk_started, self)
+        self.chunk_ended = partial(engine.calls.chunk_ended, self)
         self.delete_layer = engine.registry.delete
 
     async def create_region(self, size: int, for_client: bool) -> tuple[int, FileIO]:
@@ -90,6 +91,7 @@ class EngineService:
 
     async def close(self) -> None:
         """The gateway has gone, and none of its runs is left."""
+        self._engine.calls.gateway_ended(self)
         for number in list(self._uploads):
             self.close_upload(number)
         await self._engine.regions.free_all(self)

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fuseline import Client
+from fuseline.v1 import fuseline_pb2 as pb
 from tests.client.kit import IN, LARGE, OUT, SMALL, TRANSPORTS, W, assert_same
-from tests.client.peers import SocketPeer
+from tests.client.peers import GrpcPeer, SocketPeer, dense
 from tests.harness import has_ended, open_paths, stopped, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.stubs import Stubs, header, integers, output, refused, unique_name, upload_messages
@@ -103,6 +104,21 @@ def test_killed_gateways_leave_no_charge_region_or_upload_place(server, each):
         for _ in uploads:
             go.put(None)
         assert {upload.code().name for upload in uploads} == {"OK"}
+
+
+def test_a_chunk_that_was_lost_with_its_gateway_does_not_keep_a_deleted_layer(server, each):
+    def chunk(**fields):
+        return dense(1, layer=old.name, versions=[old.version], chunk=pb.Chunk(total_rows=2, **fields))
+
+    old, victim = each[0].put(f"gated.{unique_name()}", W), server.gateways()[0]
+    with GrpcPeer(server, each[0]) as lost, GrpcPeer(server, each[1]) as other:
+        with server.switch("gate"):
+            lost.send(calls=[chunk(key=1)], payload=X.tobytes())
+            server.wait_until_held()
+            each[1].delete(old.name)
+            victim.kill()
+        wait_for_replacement(server, victim)
+        wait_until(lambda: other.ask(chunk(continues=True), X.tobytes())[0] == "ABORTED", what="it to go")
 
 
 def test_clients_send_their_calls_again_when_their_gateway_is_killed(server, each):
