@@ -17,6 +17,8 @@ from fuseline_server.models.plan import Plan
 from fuseline_server.tasks import in_background
 
 _JOINED_BYTES = 1 << 20
+# Stands for rows that are in their run's buffer. Their message may be far larger than what was charged.
+_COPIED = memoryview(b"")
 
 
 class Span(NamedTuple):
@@ -167,8 +169,7 @@ class Dispatcher(asyncio.Protocol):
             if not isinstance(job.source, Span):
                 start, end = end, end + len(job.source)
                 source.memory[start:end] = job.source
-                if len(run.jobs) == 1:
-                    job.source = source.memory[:0]  # it is never sent again, and its message may be large
+                job.source = _COPIED
         deadline = min([job.scope.deadline for job in run.jobs])
         places = (source.region, source_at, target.region, target_at)
         self._engine.write(RUN.pack(run.number, run.plan.key, run.rows, deadline, *places))
@@ -203,6 +204,9 @@ class Dispatcher(asyncio.Protocol):
                         start += run.rows * size
                 _end(job, None)
             elif len(run.jobs) > 1 and not job.scope.cancelled:
+                if job.source is _COPIED:
+                    inputs, size = run.spans[0].buffer.memory, plan.input_row_bytes
+                    job.source = memoryview(bytes(inputs[row * size : (row + job.rows) * size]))
                 self._start([job])  # alone, so that another call's fault or leaving is not its own
             elif outcome == Outcome.OUT_OF_MEMORY:
                 device = self.gateway.setup.device.device

@@ -6,7 +6,11 @@ from typing import Any
 from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
+from fuseline_server.errors import LimitExceeded
 from fuseline_server.gateway.rpc import Rpc, Rpcs, parse
+
+# A reply repeats its request, and is not charged to the queue while it waits to be read.
+_MOST_REQUEST_BYTES = 4096
 
 
 def add_reflection(rpcs: Rpcs, services: Iterable[str]) -> None:
@@ -14,6 +18,10 @@ def add_reflection(rpcs: Rpcs, services: Iterable[str]) -> None:
 
     async def requests(rpc: Rpc) -> AsyncIterator[ServerReflectionRequest]:
         while isinstance(data := await rpc.context.read(), bytes):
+            if len(data) > _MOST_REQUEST_BYTES:
+                raise LimitExceeded(
+                    f"a reflection request holds at most {_MOST_REQUEST_BYTES} bytes, got {len(data)}"
+                )
             yield parse(ServerReflectionRequest, data)
 
     async def reflect(rpc: Rpc) -> None:

@@ -4,11 +4,10 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 from grpc import StatusCode
 
-from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import Cancelled
 from fuseline_server.gateway.buffers import Buffer
 from fuseline_server.gateway.gateway import Gateway
@@ -17,6 +16,14 @@ from fuseline_server.telemetry.series import NO_LAYER
 
 # A gateway that is killed takes with it the counts of at most so long.
 _REPORT_SECONDS = 2.0
+
+
+class Chunk(NamedTuple):
+    """A copy, since any part of a message keeps all of it in memory."""
+
+    key: int
+    total_rows: int
+    last: bool
 
 
 class CallScope:
@@ -29,7 +36,7 @@ class CallScope:
     code, message = StatusCode.OK, ""
     layer = ""
     """What the call is counted under, once that is known and if it is being served."""
-    chunk: pb.Chunk | None = None
+    chunk: Chunk | None = None
     rows = 0
     counts_success = True
     """False for a stream, whose calls are counted each by itself."""

@@ -55,30 +55,31 @@ class SocketStream(Stream):
         message = await super().receive(data)
         self._release(message.release)
         for allocation in message.allocate:
-            number = allocation.id
-            refusal: ServerError | None = None
-            if number in self._granted or number in self._allocating:
-                refusal = InvalidRequest(f"there is a region {number} already")
-            elif len(self._granted) + len(self._allocating) >= MAX_REGIONS_PER_CLIENT:
-                refusal = Overloaded(
-                    f"a client holds at most {MAX_REGIONS_PER_CLIENT} regions of shared memory"
-                )
-            task = asyncio.create_task(self._allocate(number, allocation.size, refusal))
-            if refusal is None:
-                self._allocating[number] = task
+            if refusal := self._refusal(number := allocation.id):
+                # At once, so that the reply counts towards the backlog before another packet is read.
+                with CallScope(self.gateway, "Allocate", None) as scope:
+                    raise refusal
+                self.reply(number, scope)
+            else:
+                self._allocating[number] = asyncio.create_task(self._allocate(number, allocation.size))
         return message
+
+    def _refusal(self, number: int) -> ServerError | None:
+        if number in self._granted or number in self._allocating:
+            return InvalidRequest(f"there is a region {number} already")
+        if len(self._granted) + len(self._allocating) >= MAX_REGIONS_PER_CLIENT:
+            return Overloaded(f"a client holds at most {MAX_REGIONS_PER_CLIENT} regions of shared memory")
+        return None
 
     def _release(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             if number in self._granted:
                 self._granted.pop(number).release()
 
-    async def _allocate(self, number: int, size: int, refusal: ServerError | None) -> None:
+    async def _allocate(self, number: int, size: int) -> None:
         engine = self.gateway.engine
         with CallScope(self.gateway, "Allocate", None) as scope:
             scope.counts_success = False
-            if refusal is not None:
-                raise refusal
             region, file = await engine.call("create_region", size, True)
             buffer = Buffer(region, 0, memoryview(b""), size, lambda _: engine.notify("free_region", region))
             if file is None:
@@ -89,8 +90,7 @@ class SocketStream(Stream):
                 await self._send(
                     pb.StreamResponse(replies=[pb.Reply(id=number)]).SerializeToString(), file.fileno()
                 )
-        if refusal is None:
-            del self._allocating[number]
+        del self._allocating[number]
         if scope.code is not StatusCode.OK:
             self.reply(number, scope)
 

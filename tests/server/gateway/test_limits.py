@@ -6,12 +6,13 @@ import queue
 import grpc
 import numpy as np
 import pytest
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from fuseline.v1 import fuseline_pb2 as pb
 from tests.client.kit import IN, W, assert_same
 from tests.client.peers import GrpcPeer, SocketPeer, dense
 from tests.harness import private_bytes, resident_bytes, wait_until
-from tests.server.stubs import Stubs, dense_request, integers, refused
+from tests.server.stubs import Stubs, dense_request, integers, refused, unique_name
 
 MIB = 1 << 20
 QUEUE_BYTES, STREAMS = 64 * MIB, 256
@@ -122,6 +123,44 @@ def test_pieces_that_find_no_room_fail_their_call_and_not_their_stream(server, s
             assert (code, "--max-queue-bytes" in message) == ("RESOURCE_EXHAUSTED", True)
         server.wait_until_empty()
         np.testing.assert_array_equal(ask()[1], integers(1, 2 * MIB) @ row)
+
+
+@pytest.mark.parametrize("spare", ["payload", "ticket"])
+def test_calls_that_wait_do_not_keep_the_rest_of_their_message(server, stubs, spare):
+    name = stubs.put(f"gated.{unique_name()}", W).name
+    fields = {"payload": X.tobytes() * 2, "ticket": b""}
+    fields[spare] += b"\1" * (40 * MIB)
+    before = private_bytes(server.gateways())
+    with GrpcPeer(server) as peer:
+        with server.switch("gate"):
+            for count in range(2, 26, 2):
+                chunk = pb.Chunk(key=count, total_rows=2)
+                peer.send(calls=[dense(count - n, 1, name, chunk=chunk) for n in range(2)], **fields)
+                server.wait_for_queue(count)
+            grown = private_bytes(server.gateways()) - before
+        for _, y in peer.answers(24).values():
+            assert_same(y, W @ X)
+    # Keeping them all would take 480 MiB.
+    assert grown < 300 * MIB
+
+
+def test_refused_regions_count_towards_the_unread_replies_at_once(server):
+    with SocketPeer(server) as peer:
+        peer.allocate(0, 4)
+        packet = pb.StreamRequest(allocate=[pb.Allocation()] * 20_000).SerializeToString()
+        peer.socket.settimeout(2)
+        with contextlib.suppress(TimeoutError):
+            while True:
+                peer.socket.send(packet)
+        wait_until(lambda: charged(server) > 16 * MIB, what="reading to pause")
+        assert charged(server) < 20 * MIB
+
+
+def test_reflection_refuses_a_large_request_since_its_reply_would_repeat_it(stubs):
+    request = reflection_pb2.ServerReflectionRequest(host="x" * MIB, list_services="")
+    reflect = reflection_pb2_grpc.ServerReflectionStub(stubs.channel).ServerReflectionInfo
+    with refused("RESOURCE_EXHAUSTED", "at most 4096 bytes"):
+        next(reflect(iter([request]), **stubs.options))
 
 
 def test_open_streams_have_one_limit_over_all_gateways_and_the_socket(server, each):

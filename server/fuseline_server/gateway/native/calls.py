@@ -7,7 +7,7 @@ from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_server.errors import CallAborted, InvalidRequest, VersionMismatch
 from fuseline_server.gateway.buffers import Buffer
 from fuseline_server.gateway.dispatcher import Job, Span
-from fuseline_server.gateway.scope import CallScope
+from fuseline_server.gateway.scope import CallScope, Chunk
 from fuseline_server.models.model import Operation
 
 OPERATIONS: dict[int, Operation] = {
@@ -28,9 +28,10 @@ def to_job(
     scope.layer, scope.rows = names[0] if names else "", rows
     total_rows, continues = rows, False
     if call.HasField("chunk"):
-        total_rows, continues = call.chunk.total_rows or rows, call.chunk.continues
-        if not (call.chunk.last and rows == total_rows):
-            scope.chunk = call.chunk
+        chunk = call.chunk
+        total_rows, continues = chunk.total_rows or rows, chunk.continues
+        if not (chunk.last and rows == total_rows):
+            scope.chunk = Chunk(chunk.key, total_rows, chunk.last)
     if gateway.refusal:
         gateway.check_serving(continues)
     if (operation := OPERATIONS.get(call.method)) is None:
