@@ -3,11 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fuseline.checkpoints import (
-    TableLayout,
-    discover_layers,
-    open_checkpoint,
-)
+from fuseline.checkpoints import TableLayout, discover_layers, open_checkpoint
 from fuseline_server.catalog.config import read_config
 from fuseline_server.catalog.spec import LayerSpec, Origin, from_checkpoint, refusing
 from fuseline_server.errors import StartupError
