@@ -29,7 +29,7 @@ _SWEEP_SECONDS, _RESET_SECONDS = 2.0, 0.05
 
 class Rpc(CallScope):
     unsent_bytes = 0
-    """Of a message that gRPC has been given, and that the caller has not taken."""
+    """Of a message that an ended stream has left with gRPC, and that the caller has not taken."""
 
     def __init__(self, rpcs: "Rpcs", method: str, context: Context) -> None:
         super().__init__(rpcs.gateway, method, context.time_remaining())
@@ -62,11 +62,6 @@ class Rpc(CallScope):
         if data is None:
             raise InvalidRequest(f"expected a {kind.DESCRIPTOR.name} message, got none")
         return parse(kind, data)
-
-    async def write(self, data: bytes) -> None:
-        self.unsent_bytes = len(data)
-        await self.context.write(data)
-        self.unsent_bytes = 0
 
     def cut_off(self) -> None:
         self._rpcs.cut_off(_handler())

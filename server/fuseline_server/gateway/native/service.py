@@ -38,12 +38,13 @@ async def _stream(dispatcher: Dispatcher, streams_by_peer: Counter[str], rpc: Rp
     gateway, peer = rpc.gateway, rpc.context.peer()
     gateway.check_serving()
     streams_by_peer[peer] += 1
+    crowded = gateway.ledger.crowded(len(streams_by_peer))
+    stream = Stream(dispatcher, gateway.settings.max_message_bytes, crowded=crowded)
     try:
-        crowded = gateway.ledger.crowded(len(streams_by_peer))
-        stream = Stream(dispatcher, gateway.settings.max_message_bytes, crowded=crowded)
-        if not await stream.run(rpc.context.read, rpc.write, _STREAM_SECONDS):
+        if not await stream.run(rpc.context.read, rpc.context.write, _STREAM_SECONDS):
             rpc.cut_off()
     finally:
+        rpc.unsent_bytes = stream.writing_bytes
         streams_by_peer[peer] -= 1
         if not streams_by_peer[peer]:
             del streams_by_peer[peer]

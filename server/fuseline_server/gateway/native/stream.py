@@ -49,7 +49,7 @@ class Stream:
         self.calls: dict[int, CallScope] = {}
         self._messages: deque[tuple[bytes, int]] = deque()
         self._replies, self._payload, self._size = pb.StreamResponse(), list[bytes | memoryview](), 0
-        self._unsent_bytes = self._writing_bytes = 0
+        self._unsent_bytes = self.writing_bytes = 0
         self._active = self._last_chunk = self._writing_since = -STALL_SECONDS
         self._has_replies, self._wrote, self._closed = asyncio.Event(), asyncio.Event(), False
         self._pieces = Pieces(self.gateway, limit if regions is None else 0)
@@ -173,11 +173,11 @@ class Stream:
                 await self._has_replies.wait()
             if not self._messages:
                 self._pack()
-            self._writing_since, self._writing_bytes = time.monotonic(), self._messages[0][1]
+            self._writing_since, self.writing_bytes = time.monotonic(), self._messages[0][1]
             await write(self._messages.popleft()[0])
-            self._unsent_bytes -= self._writing_bytes
-            self.gateway.ledger.charge(-self._writing_bytes)
-            self._writing_bytes = 0
+            self._unsent_bytes -= self.writing_bytes
+            self.gateway.ledger.charge(-self.writing_bytes)
+            self.writing_bytes = 0
             self._wrote.set()
 
     async def _age(self, seconds: float) -> None:
@@ -187,7 +187,7 @@ class Stream:
             with suppress(TimeoutError):
                 await asyncio.wait_for(gateway.changed.wait(), 0.1 if gateway.draining else 1.0)
             now = time.monotonic()
-            waits = (self._writing_bytes, self._writing_since), (self._pieces.size, self._pieces.since)
+            waits = (self.writing_bytes, self._writing_since), (self._pieces.size, self._pieces.since)
             if any(size and gateway.ledger.overdue(size, now - since) for size, since in waits):
                 return
             if retired:
