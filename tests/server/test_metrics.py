@@ -1,6 +1,7 @@
 import time
 
-from fuseline_server.telemetry.metrics import HISTOGRAM_LAYERS, IDLE_SECONDS, Metrics
+from fuseline_server.telemetry.metrics import Metrics
+from fuseline_server.telemetry.series import HISTOGRAM_LAYERS, IDLE_SECONDS
 from tests.server.stubs import Stubs, integers, refused
 from tests.weight_files import save
 

@@ -44,7 +44,7 @@ class Engine:
         self.device_info = DeviceInfo(str(device.torch_device), device.name, device.kernel_path, capacity)
         self.metrics = metrics
         models: dict[int, Model] = {}
-        slots = Slots(device, capacity, models, metrics.histograms)
+        slots = Slots(device, capacity, models, metrics.histograms.find)
         self.regions = Regions(device, settings.max_shared_memory_bytes)
         self.busy_poll = settings.busy_poll if device.torch_device.type == "cuda" else 0.0
         self.runner = Runner(device, slots, self.regions.addresses, ledger, self.busy_poll)

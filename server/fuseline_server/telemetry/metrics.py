@@ -1,6 +1,6 @@
 """The whole server's metrics, as the engine's process keeps them and Prometheus scrapes them."""
 
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
@@ -16,18 +16,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from fuseline_server.telemetry.gpu import GpuCollector
-from fuseline_server.telemetry.series import (
-    NO_LAYER,
-    OTHER_LAYERS,
-    Counts,
-    Histogram,
-    LayerHistograms,
-    LayerSeries,
-)
-
-# A layer's buckets are over a hundred series, so only so many layers have their own. The rest share.
-HISTOGRAM_LAYERS = 100
-IDLE_SECONDS = 300.0
+from fuseline_server.telemetry.series import NO_LAYER, Counts, Histogram, HistogramTable, LayerHistograms
 
 _BATCH_HISTOGRAMS = (
     ("queue_duration_seconds", "queue", "Time from a call's (or chunk's) admission to its first batch."),
@@ -37,10 +26,19 @@ _BATCH_HISTOGRAMS = (
 )
 
 
+class LayerSeries:
+    """What is kept for every layer."""
+
+    def __init__(self) -> None:
+        self.version = ""
+        self.resident_bytes = 0
+        self.codes: defaultdict[tuple[str, str], int] = defaultdict(int)
+
+
 class Metrics(Collector):
     def __init__(self) -> None:
         self.layers = {NO_LAYER: LayerSeries()}
-        self._histograms: dict[str, LayerHistograms] = {}
+        self.histograms = HistogramTable(self.layers)
         self.refresh: Callable[[], object] = lambda: None
         """Called on the scraping thread, to fetch what the gateways have counted."""
         self.registry = CollectorRegistry()
@@ -72,32 +70,20 @@ class Metrics(Collector):
 
     def remove_layer(self, name: str) -> None:
         del self.layers[name]
-        self._histograms.pop(name, None)
-
-    def histograms(self, layer: str) -> LayerHistograms:
-        """A name becomes a label only while it is being served, and while there is a place for it."""
-        if (own := self._histograms.get(layer)) is None:
-            if layer not in self.layers:
-                layer = NO_LAYER
-            elif len(self._histograms.keys() - {NO_LAYER, OTHER_LAYERS}) >= HISTOGRAM_LAYERS:
-                layer = OTHER_LAYERS
-            own = self._histograms.get(layer) or self._histograms.setdefault(layer, LayerHistograms())
-        own.used = time.monotonic()
-        return own
+        self.histograms.by_layer.pop(name, None)
 
     def add(self, counts: Counts) -> None:
         for (method, layer, code), durations in counts.calls.items():
             series = self.layers.get(layer) or self.layers[NO_LAYER]
             series.codes[str(method), code] += sum(durations.counts)
-            self.histograms(layer).durations[str(method)].add(durations)
+            self.histograms.find(layer).durations[str(method)].add(durations)
         for layer, waits in counts.waits.items():
-            self.histograms(layer).queue.add(waits)
+            self.histograms.find(layer).queue.add(waits)
 
     def collect(self) -> Iterator[Metric]:
         self.refresh()
-        layers, histograms = self.layers.copy(), self._histograms.copy()
-        if OTHER_LAYERS in histograms:
-            self._make_room(histograms)
+        layers, histograms = self.layers.copy(), self.histograms.by_layer.copy()
+        self.histograms.make_room()
         yield from _calls(layers, histograms)
         del layers[NO_LAYER]
         for name, field, text in _BATCH_HISTOGRAMS:
@@ -115,12 +101,6 @@ class Metrics(Collector):
             resident.add_metric([layer], series.resident_bytes)
             info.add_metric([layer, series.version], 1)
         yield from (resident, info, GaugeMetricFamily("fuseline_layers", "Layers being served.", len(layers)))
-
-    def _make_room(self, histograms: dict[str, LayerHistograms]) -> None:
-        """A layer that has long been idle gives its place to one that is in use."""
-        for layer, own in histograms.items():
-            if layer != NO_LAYER and histograms[OTHER_LAYERS].used - own.used > IDLE_SECONDS:
-                self._histograms.pop(layer, None)
 
     def _gauge(self, name: str, text: str, labels: Iterable[str] = ()) -> Gauge:
         return Gauge(f"fuseline_{name}", text, labels, registry=self.registry)

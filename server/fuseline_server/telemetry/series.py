@@ -4,12 +4,17 @@ prometheus_client takes locks and walks the buckets for each observation, which 
 call's cost. Each of these has one thread that writes it.
 """
 
+import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 # Layer names cannot hold parentheses.
 NO_LAYER, OTHER_LAYERS = "(none)", "(other)"
+
+# A layer's buckets are over a hundred series, so only so many layers have their own. The rest share.
+HISTOGRAM_LAYERS = 100
+IDLE_SECONDS = 300.0
 
 _SECONDS = (
     *(0.0001, 0.00025, 0.0005, 0.00075, 0.001, 0.0015, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05),
@@ -45,20 +50,35 @@ class Counts:
         """Times in the queue, by layer."""
 
 
-class LayerSeries:
-    """What the engine's process keeps for every layer."""
-
-    def __init__(self) -> None:
-        self.version = ""
-        self.resident_bytes = 0
-        self.codes: defaultdict[tuple[str, str], int] = defaultdict(int)
-
-
 class LayerHistograms:
-    """What it keeps for a layer that is in use, or for several together."""
+    """What the engine's process keeps for a layer that is in use, or for several together."""
 
     def __init__(self) -> None:
         self.used = 0.0
         self.durations: defaultdict[str, Histogram] = defaultdict(Histogram)
         self.queue, self.compute, self.transfer = Histogram(), Histogram(), Histogram()
         self.batch_rows = Histogram(_ROWS)
+
+
+class HistogramTable:
+    def __init__(self, served: Container[str]) -> None:
+        self._served = served
+        self.by_layer: dict[str, LayerHistograms] = {}
+
+    def find(self, layer: str) -> LayerHistograms:
+        """A name becomes a label only while it is being served, and while there is a place for it."""
+        if (own := self.by_layer.get(layer)) is None:
+            if layer not in self._served:
+                layer = NO_LAYER
+            elif len(self.by_layer.keys() - {NO_LAYER, OTHER_LAYERS}) >= HISTOGRAM_LAYERS:
+                layer = OTHER_LAYERS
+            own = self.by_layer.get(layer) or self.by_layer.setdefault(layer, LayerHistograms())
+        own.used = time.monotonic()
+        return own
+
+    def make_room(self) -> None:
+        """A layer that has long been idle gives its place to one that is in use."""
+        if shared := self.by_layer.get(OTHER_LAYERS):
+            for layer, own in self.by_layer.copy().items():
+                if layer != NO_LAYER and shared.used - own.used > IDLE_SECONDS:
+                    self.by_layer.pop(layer, None)
