@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 from fuseline._transports.transport import Transport
+from fuseline._workers import spawn
 
 T = TypeVar("T")
 
@@ -103,18 +102,7 @@ class Inbox:
 
 
 def on_a_thread(function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-    """A thread of its own, since behind others in a pool it could not keep its deadline."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(function(*arguments))
-            except BaseException as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, name="fuseline-call", daemon=True).start()
-    return asyncio.wrap_future(result)
+    return asyncio.wrap_future(spawn(function, *arguments))
 
 
 async def finished(work: Callable[[], T]) -> T:

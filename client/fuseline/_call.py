@@ -34,7 +34,7 @@ Steps: TypeAlias = Generator[float | Callable[[], Any], Any, T]
 # Longer timeouts overflow the clocks of locks and of gRPC, and mean "never" anyway.
 _LONGEST_TIMEOUT = 1e8
 _TICK_SECONDS, _CONFIRM_SECONDS, _SECONDS_WITHOUT_STAGING = 0.5, 1.0, 1.0
-_MOST_ABORTS = 20
+_MOST_ABORTS, _MOST_LAYOUTS = 20, 4096
 
 
 def seconds_of(timeout: float) -> float:
@@ -100,6 +100,8 @@ class Call:
             if (reply := (yield from self._exchange(None, ()))) is None:
                 return None
             layout = Layout(tuple(reply.versions), reply.columns, reply.inner_row_bytes, {})
+            if len(layouts) >= _MOST_LAYOUTS:
+                layouts.clear()
             layouts[operands.layout_key] = layout
         outputs = operands.allocate(layout.columns, self._session.results)
         return outputs if (yield from self._exchange(layout, outputs)) else None

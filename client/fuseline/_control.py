@@ -25,7 +25,9 @@ from fuseline._endpoint import (
     time_left,
 )
 from fuseline._forks import GATE
+from fuseline._operands import checked_name
 from fuseline._upload import Upload
+from fuseline._workers import spawn
 from fuseline.errors import (
     DeadlineExceededError,
     FuselineError,
@@ -36,6 +38,7 @@ from fuseline.errors import (
     error_for,
     silence_error,
 )
+from fuseline.records import LayerInfo, ServerInfo
 from fuseline.v1 import fuseline_pb2 as pb
 
 Response = TypeVar("Response", bound=Message)
@@ -52,51 +55,55 @@ class Control:
         self._upload_channel = LazyChannel(endpoint)
         self._replicas = [Control(replica) for replica in endpoint.replicas()]
 
-    def server_info(
-        self, deadline: float, *, ticket: bool = False, patience: float = RETRY_SECONDS
-    ) -> pb.ServerInfoResponse:
-        request = pb.ServerInfoRequest(want_ticket=ticket)
+    def server_info(self, deadline: float, patience: float = RETRY_SECONDS) -> ServerInfo:
+        request, kind = pb.ServerInfoRequest(), pb.ServerInfoResponse
+        return ServerInfo._from_message(
+            self._unary(SERVICE + "ServerInfo", request, kind, deadline, patience)
+        )
+
+    def ticket(self, deadline: float, patience: float) -> pb.ServerInfoResponse:
+        """The path of the server's socket, and a ticket for it."""
+        request = pb.ServerInfoRequest(want_ticket=True)
         return self._unary(SERVICE + "ServerInfo", request, pb.ServerInfoResponse, deadline, patience)
 
     def reaches(self, server_id: str, draining: bool = False) -> bool:
         """Whether that server answers soon. Each try connects anew, and so may reach another replica."""
         give_up = time.monotonic() + PROBE_SECONDS
         while time.monotonic() < give_up and not self._channel.closed:
-            with closing(Control(self._endpoint)) as fresh:
-                try:
-                    if (
-                        fresh.server_info(
-                            min(give_up, time.monotonic() + PROBE_SECONDS / 3), patience=0
-                        ).server_id
-                        == server_id
-                    ):
+            deadline = min(give_up, time.monotonic() + PROBE_SECONDS / 3)
+            try:
+                with closing(Control(self._endpoint)) as fresh:
+                    if fresh.server_info(deadline, patience=0).server_id == server_id:
                         return True
-                except ResourceExhaustedError:
+            except FuselineError as error:
+                if isinstance(error, ResourceExhaustedError) or (
+                    draining and isinstance(error, UnavailableError)
+                ):
                     return True
-                except FuselineError as error:
-                    if draining and isinstance(error, UnavailableError):
-                        return True
             time.sleep(0.05)
         return False
 
-    def layers(self, deadline: float) -> list[pb.Layer]:
-        request = pb.ListLayersRequest()
-        return list(self._unary(SERVICE + "ListLayers", request, pb.ListLayersResponse, deadline).layers)
+    def layers(self, deadline: float) -> list[LayerInfo]:
+        response = self._unary(
+            SERVICE + "ListLayers", pb.ListLayersRequest(), pb.ListLayersResponse, deadline
+        )
+        return [LayerInfo._from_message(layer) for layer in response.layers]
 
-    def serving(self, deadline: float) -> bool:
+    def health(self, deadline: float) -> bool:
         request, kind = health_pb2.HealthCheckRequest(), health_pb2.HealthCheckResponse
         return self._unary("/grpc.health.v1.Health/Check", request, kind, deadline).status == kind.SERVING
 
     def delete_layer(self, name: str, deadline: float) -> None:
+        request = pb.DeleteLayerRequest(name=checked_name(name))
+
         def delete(server: Control, *_: object) -> pb.DeleteLayerResponse:
-            request = pb.DeleteLayerRequest(name=name)
             return server._unary(SERVICE + "DeleteLayer", request, pb.DeleteLayerResponse, deadline, 0.0)
 
         self._write(delete, deadline, needless=LayerNotFoundError)
 
     def put_layer(
         self, upload: Upload, progress: Callable[[int], object] | None, deadline: float, wanted: Future[None]
-    ) -> pb.Layer:
+    ) -> LayerInfo:
         """The weight is read on this thread. An exception from that, or the end of `wanted`, cancels."""
         sent = 0
 
@@ -106,8 +113,8 @@ class Control:
             if progress is not None:
                 progress(sent // servers - before // servers)
 
-        def put(server: Control, info: pb.ServerInfoResponse, servers: int) -> pb.Layer:
-            requests = upload.requests(info.limits.max_message_bytes, partial(report, servers))
+        def put(server: Control, info: ServerInfo, servers: int) -> pb.Layer:
+            requests = upload.requests(info.limits["max_message_bytes"], partial(report, servers))
             try:
                 with GATE.visit():
                     return server._upload(requests, info.server_id, deadline, wanted)
@@ -115,18 +122,18 @@ class Control:
                 server._upload_channel.disconnect()  # it may have been left locked
                 raise
 
-        return self._write(put, deadline)
+        return LayerInfo._from_message(self._write(put, deadline))
 
     def _write(
         self,
-        write: Callable[["Control", pb.ServerInfoResponse, int], Response],
+        write: Callable[["Control", ServerInfo, int], Response],
         deadline: float,
         needless: type[FuselineError] | tuple[()] = (),
     ) -> Response:
         """On each distinct server in turn. A `needless` error is none, if another server took the write."""
         if not self._replicas:
             return write(self, self.server_info(deadline), 1)  # which waits out a reconnection
-        servers: dict[str, tuple[Control, pb.ServerInfoResponse]] = {}
+        servers: dict[str, tuple[Control, ServerInfo]] = {}
         errors: dict[str, FuselineError] = {}
         responses: dict[str, Response] = {}
         for replica in self._replicas:
@@ -153,12 +160,6 @@ class Control:
     def _upload(
         self, requests: Iterator[bytes], server_id: str, deadline: float, wanted: Future[None]
     ) -> pb.Layer:
-        def wait_for(condition: Callable[..., bool]) -> None:
-            while not condition(timeout=QUIET_SECONDS):
-                if not (self.reaches(server_id, draining=True) or ended.is_set()):
-                    raise silence_error(self._endpoint.target)
-
-        ended = threading.Event()
         queued: SimpleQueue[bytes | None] = SimpleQueue()
         room = threading.Semaphore(_UPLOAD_MESSAGES_AHEAD)
 
@@ -167,22 +168,28 @@ class Control:
                 yield data
                 room.release()
 
+        def wait_for_room() -> None:
+            """The upload's end also makes room."""
+            while not room.acquire(timeout=QUIET_SECONDS):
+                if not (self.reaches(server_id, draining=True) or upload.done()):
+                    raise silence_error(self._endpoint.target)
+
         try:
             method: Any = self._upload_channel.get().stream_unary(SERVICE + "PutLayer")
             upload = method.future(messages(), timeout=time_left(deadline), metadata=self._endpoint.metadata)
         except ValueError:  # gRPC's answer when the channel has been closed
             raise closed_error() from None
         try:
-            upload.add_done_callback(lambda _: ended.set())
             upload.add_done_callback(lambda _: room.release())
             wanted.add_done_callback(lambda _: upload.cancel())
             for request in requests:
-                wait_for(room.acquire)
+                wait_for_room()
                 if upload.done():
                     break
                 queued.put(request)
             queued.put(None)
-            wait_for(ended.wait)
+            while not upload.done():
+                wait_for_room()
             if upload.code() != grpc.StatusCode.OK:
                 raise self._error(upload, deadline, "; for a large layer, pass timeout=math.inf")
             return pb.PutLayerResponse.FromString(upload.result()).layer
@@ -205,7 +212,8 @@ class Control:
         patience: float = RETRY_SECONDS,
     ) -> Response:
         if threading.current_thread() is threading.main_thread():
-            return _away_from_signals(partial(self._unary, path, request, kind, deadline, patience))
+            # A KeyboardInterrupt inside grpcio can leave its channel locked for good.
+            return spawn(self._unary, path, request, kind, deadline, patience).result()
         give_up, failures = min(time.monotonic() + patience, deadline), itertools.count(1)
         while True:
             try:
@@ -237,19 +245,3 @@ class Control:
         if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED and time.monotonic() > deadline - 1:
             return DeadlineExceededError(f"the timeout passed before the server answered{advice}")
         return error_for(failure.code(), failure.details())
-
-
-def _away_from_signals(work: Callable[[], Response]) -> Response:
-    """On another thread, since a KeyboardInterrupt inside grpcio can leave its channel locked for good."""
-    outcomes: SimpleQueue[Response | BaseException] = SimpleQueue()
-
-    def run() -> None:
-        try:
-            outcomes.put(work())
-        except BaseException as error:
-            outcomes.put(error)
-
-    threading.Thread(target=run, name="fuseline-call", daemon=True).start()
-    if isinstance(outcome := outcomes.get(), BaseException):
-        raise outcome
-    return outcome

@@ -18,7 +18,7 @@ from fuseline._codec import Array
 from fuseline._control import Control
 from fuseline._endpoint import PROBE_SECONDS, QUIET_SECONDS, Endpoint, time_left
 from fuseline._forks import GATE
-from fuseline._operands import Layout, checked_name
+from fuseline._operands import Layout
 from fuseline._results import ResultPool
 from fuseline._transports.attachment import Attachment
 from fuseline._transports.pool import Pool
@@ -34,19 +34,10 @@ from fuseline.errors import (
     error_for,
     silence_error,
 )
-from fuseline.records import LayerInfo, ServerInfo
+from fuseline.records import LayerInfo
 
 T = TypeVar("T")
 TransportName: TypeAlias = Literal["auto", "grpc", "shm"]
-
-_MOST_LAYOUTS = 4096
-
-
-class _Layouts(dict[object, Layout]):
-    def __setitem__(self, key: object, layout: Layout) -> None:
-        if len(self) >= _MOST_LAYOUTS:
-            self.clear()
-        super().__setitem__(key, layout)
 
 
 class Session:
@@ -83,21 +74,9 @@ class Session:
         wanted: Future[None] | None = None,
     ) -> LayerInfo:
         """Another thread may cancel `wanted` to abandon the upload."""
-        layer = self._control.put_layer(upload, progress, deadline, wanted or Future())
+        layer = self.control.put_layer(upload, progress, deadline, wanted or Future())
         self.layouts.clear()
-        return LayerInfo._from_message(layer)
-
-    def delete_layer(self, name: str, deadline: float) -> None:
-        self._control.delete_layer(checked_name(name), deadline)
-
-    def layers(self, deadline: float) -> list[LayerInfo]:
-        return [LayerInfo._from_message(each) for each in self._control.layers(deadline)]
-
-    def server_info(self, deadline: float) -> ServerInfo:
-        return ServerInfo._from_message(self._control.server_info(deadline))
-
-    def health(self, deadline: float) -> bool:
-        return self._control.serving(deadline)
+        return layer
 
     def transport(self, deadline: float) -> Literal["grpc", "shm"]:
         return "grpc" if self._local(deadline) is None else "shm"
@@ -115,7 +94,7 @@ class Session:
         if not self.closed:
             self.closed = True
             self.pool.leave()
-            for each in (self._control, self.attachment, self.workers, self.results):
+            for each in (self.control, self.attachment, self.workers, self.results):
                 if each is not None:
                     each.close()
 
@@ -129,20 +108,21 @@ class Session:
             return
         if self.attachment is not None:
             self.attachment.disown()
-        self._inherited += (self.pool, self._control, self.attachment)
+        self._inherited += (self.pool, self.control, self.attachment)
         self._start()
 
     def _start(self) -> None:
-        self._control, self.pool = Control(self._endpoint), Pool.join(self._endpoint)
-        self.results, self.workers, self.layouts = ResultPool(), Workers(), _Layouts()
+        self.control, self.pool = Control(self._endpoint), Pool.join(self._endpoint)
+        self.results, self.workers = ResultPool(), Workers()
+        self.layouts: dict[object, Layout] = {}
         self.attachment: Attachment | None = None
         if self.transport_name == "shm" or (
             self.transport_name == "auto" and "," not in self._endpoint.target
         ):
-            self.attachment = Attachment(self._control, self.workers, required=self.transport_name == "shm")
+            self.attachment = Attachment(self.control, self.workers, required=self.transport_name == "shm")
 
     def _probe(self, transport: Transport, server_id: str, heard: float) -> None:
-        if not self._control.reaches(server_id, transport.retired) and transport.heard == heard:
+        if not self.control.reaches(server_id, transport.retired) and transport.heard == heard:
             transport.abort(silence_error(self._endpoint.target))
         transport.heard = time.monotonic()
 

@@ -1,22 +1,44 @@
-"""A few threads for the copies of large calls. NumPy releases the GIL while it copies."""
+"""Work on other threads: a few that copy for large calls, and one of its own for whatever may wait."""
 
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 
 from fuseline._codec import Array
+
+T = TypeVar("T")
 
 _MOST_THREADS = 8
 _PIECE_BYTES = 1 << 20
 _MOST_PIECES = 4
 
 
+def spawn(function: Callable[..., T], *arguments: object) -> Future[T]:
+    """A thread of its own, since behind others in a pool it could not keep its deadline."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*arguments))
+            except BaseException as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, name="fuseline-call", daemon=True).start()
+    return result
+
+
 class Workers:
-    """Daemon threads, started at first use. (`concurrent.futures` refuses work once the main thread ends.)"""
+    """Daemon threads, started at first use. (`concurrent.futures` refuses work once the main thread ends.)
+
+    NumPy releases the GIL while it copies.
+    """
 
     def __init__(self) -> None:
         self._count = min(max(os.cpu_count() or 2, 2), _MOST_THREADS)
@@ -52,11 +74,12 @@ class Workers:
 
         if not pieces:
             then()
-        for piece in pieces:
+        for target, source in pieces:
             # A small copy is quicker done here than handed to another thread.
-            copy_piece(*piece) if piece[0].nbytes < _PIECE_BYTES // 2 else self.run(
-                partial(copy_piece, *piece)
-            )
+            if target.nbytes < _PIECE_BYTES // 2:
+                copy_piece(target, source)
+            else:
+                self.run(partial(copy_piece, target, source))
 
     def close(self) -> None:
         with self._lock:

@@ -103,16 +103,16 @@ class AsyncClient:
             wanted.cancel()
 
     async def delete_layer(self, name: str, *, timeout: float | None = None) -> None:
-        await on_a_thread(self._session.delete_layer, name, deadline_of(self._session, timeout))
+        await on_a_thread(self._session.control.delete_layer, name, deadline_of(self._session, timeout))
 
     async def layers(self, *, timeout: float | None = None) -> list[LayerInfo]:
-        return await on_a_thread(self._session.layers, deadline_of(self._session, timeout))
+        return await on_a_thread(self._session.control.layers, deadline_of(self._session, timeout))
 
     async def server_info(self, *, timeout: float | None = None) -> ServerInfo:
-        return await on_a_thread(self._session.server_info, deadline_of(self._session, timeout))
+        return await on_a_thread(self._session.control.server_info, deadline_of(self._session, timeout))
 
     async def health(self, *, timeout: float | None = None) -> bool:
-        return await on_a_thread(self._session.health, deadline_of(self._session, timeout))
+        return await on_a_thread(self._session.control.health, deadline_of(self._session, timeout))
 
     async def close(self) -> None:
         await on_a_thread(self._session.close)

@@ -116,18 +116,18 @@ class Client:
         return self._session.put_layer(upload, progress, deadline_of(self._session, timeout))
 
     def delete_layer(self, name: str, *, timeout: float | None = None) -> None:
-        self._session.delete_layer(name, deadline_of(self._session, timeout))
+        self._session.control.delete_layer(name, deadline_of(self._session, timeout))
 
     def layers(self, *, timeout: float | None = None) -> list[LayerInfo]:
         """The layers being served, sorted by name."""
-        return self._session.layers(deadline_of(self._session, timeout))
+        return self._session.control.layers(deadline_of(self._session, timeout))
 
     def server_info(self, *, timeout: float | None = None) -> ServerInfo:
-        return self._session.server_info(deadline_of(self._session, timeout))
+        return self._session.control.server_info(deadline_of(self._session, timeout))
 
     def health(self, *, timeout: float | None = None) -> bool:
         """False while the server starts or drains. It raises if the server cannot be reached."""
-        return self._session.health(deadline_of(self._session, timeout))
+        return self._session.control.health(deadline_of(self._session, timeout))
 
     def close(self) -> None:
         """Fail the calls in flight and disconnect. Results and `empty` arrays stay valid."""

@@ -127,7 +127,7 @@ class Attachment:
         self._last_attempt = time.monotonic()
         self._check_interval = _FIRST_CHECK_SECONDS
         patience = RETRY_SECONDS if self.required else 0.0
-        info = self._control.server_info(time.monotonic() + _ATTEMPT_SECONDS, ticket=True, patience=patience)
+        info = self._control.ticket(time.monotonic() + _ATTEMPT_SECONDS, patience)
         if not info.socket_path:
             raise FailedPreconditionError("the server does not offer shared memory")
         offered = Path(info.socket_path)
