@@ -139,9 +139,9 @@ class Call:
         return None if stale else reply
 
     def _route(self, layout: Layout | None, outputs: tuple[Array, ...], again: bool) -> Steps[Route]:
-        attachment, local = self._session.attachment, None
+        attachment = self._session.attachment
         yield from self._pause(backoff(self._failures) if again else 0.0)
-        if attachment and (local := attachment.settled()) is None:
+        if (local := attachment.settled()) is None:
             attachment.resolve(self._post)
             local = yield from self._next_event()
         # After a second abort the replicas may disagree, so the call stays with the one just asked.
@@ -182,7 +182,7 @@ class Call:
     def _recover(self, chunk: Chunk, error: FuselineError, transport: Transport) -> None:
         """Raise the error, unless the chunk may be sent again."""
         session, now = self._session, time.monotonic()
-        if isinstance(error, NoBlockError) and (self._flying or session.transport_name == "auto"):
+        if isinstance(error, NoBlockError) and (self._flying or not session.attachment.required):
             session.staging_resumes = 0.0 if self._flying else now + _SECONDS_WITHOUT_STAGING
             return
         if self._failure is None:

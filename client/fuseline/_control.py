@@ -213,7 +213,7 @@ class Control:
     ) -> Response:
         if threading.current_thread() is threading.main_thread():
             # A KeyboardInterrupt inside grpcio can leave its channel locked for good.
-            return spawn(self._unary, path, request, kind, deadline, patience).result()
+            return spawn(lambda: self._unary(path, request, kind, deadline, patience)).result()
         give_up, failures = min(time.monotonic() + patience, deadline), itertools.count(1)
         while True:
             try:

@@ -57,11 +57,8 @@ class Operands:
         """Set if `prepare` or `result` may copy much: it readies either for another thread."""
 
     def prepare(self) -> None:
-        x, method, plain = (
-            self._x,
-            self.method,
-            type(self._x) is np.ndarray and self._x.dtype in codec.FLOAT_TYPES,
-        )
+        x, method = self._x, self.method
+        plain = type(x) is np.ndarray and x.dtype in codec.FLOAT_TYPES
         self._device = x.device if not plain and arrays.is_tensor(x) else None
         array = x if plain else arrays.to_numpy(x, "the input")
         self.narrowed = array.dtype.kind == "f" and array.itemsize > 4 and hasattr(x, "dtype")

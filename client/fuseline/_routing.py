@@ -43,14 +43,14 @@ def choose_route(
     operands: Operands,
     layout: Layout | None,
     outputs: tuple[Array, ...],
-    local: Outcome | None,
+    local: Outcome,
     only: Transport | None,
 ) -> Route:
     """Without a `layout`, for the chunk of no rows that asks for it. `local` is what the attachment found."""
     now, attachment = time.monotonic(), session.attachment
     rows, row_bytes = len(operands.input) if layout else 0, _row_bytes(operands, layout)
     size, staged = rows * row_bytes, False
-    if isinstance(local, FuselineError) and attachment and attachment.required:
+    if isinstance(local, FuselineError) and attachment.required:
         raise local
     if isinstance(local, SharedMemoryTransport):
         staged = size > SMALL_BYTES and not all(map(local.regions.span_of, (operands.input, *outputs)))
@@ -72,7 +72,7 @@ def choose_route(
     if size <= SMALL_BYTES and (only is local or only is None):
         if len(layout.routes) >= _MOST_REUSED:
             layout.routes.clear()
-        route.expires = min(now + _REUSED_SECONDS, attachment.due if attachment else float("inf"))
+        route.expires = min(now + _REUSED_SECONDS, attachment.due)
         layout.routes[operands.route_key] = route
     return route
 

@@ -26,7 +26,7 @@ from fuseline._transports.regions import Region
 from fuseline._transports.shared_memory import SharedMemoryTransport
 from fuseline._transports.transport import SMALL_BYTES, Transport
 from fuseline._upload import Upload
-from fuseline._workers import Workers
+from fuseline._workers import Workers, spawn
 from fuseline.errors import (
     DeadlineExceededError,
     FuselineError,
@@ -45,7 +45,7 @@ class Session:
         """It closes when `owner` is collected, or at exit."""
         if transport not in ("auto", "grpc", "shm"):
             raise InvalidArgumentError(f"expected transport to be 'auto', 'grpc' or 'shm', got {transport!r}")
-        self.timeout, self._endpoint, self.transport_name = timeout, endpoint, transport
+        self.timeout, self._endpoint, self._transport = timeout, endpoint, transport
         self.closed = self.warned = False
         self.staging_resumes = 0.0
         """When shared memory is worth trying again, after the server's quota was found spent."""
@@ -63,8 +63,7 @@ class Session:
             transport.abort(silence_error(self._endpoint.target))
         elif transport.greeting and quiet > QUIET_SECONDS:
             heard = transport.heard = time.monotonic() + PROBE_SECONDS  # one probe at a time
-            arguments = (transport, transport.greeting.server_id, heard)
-            threading.Thread(target=self._probe, args=arguments, name="fuseline-probe", daemon=True).start()
+            spawn(self._probe, transport, transport.greeting.server_id, heard)
 
     def put_layer(
         self,
@@ -95,8 +94,7 @@ class Session:
             self.closed = True
             self.pool.leave()
             for each in (self.control, self.attachment, self.workers, self.results):
-                if each is not None:
-                    each.close()
+                each.close()
 
     def disconnect(self) -> None:
         for connection in self.pool.connections:
@@ -106,8 +104,7 @@ class Session:
         """Start afresh. The old connections are the parent's, so they are neither used nor closed."""
         if self.closed:
             return
-        if self.attachment is not None:
-            self.attachment.disown()
+        self.attachment.disown()
         self._inherited += (self.pool, self.control, self.attachment)
         self._start()
 
@@ -115,11 +112,9 @@ class Session:
         self.control, self.pool = Control(self._endpoint), Pool.join(self._endpoint)
         self.results, self.workers = ResultPool(), Workers()
         self.layouts: dict[object, Layout] = {}
-        self.attachment: Attachment | None = None
-        if self.transport_name == "shm" or (
-            self.transport_name == "auto" and "," not in self._endpoint.target
-        ):
-            self.attachment = Attachment(self.control, self.workers, required=self.transport_name == "shm")
+        required = self._transport == "shm"
+        wanted = required or (self._transport == "auto" and "," not in self._endpoint.target)
+        self.attachment = Attachment(self.control, self.workers, wanted=wanted, required=required)
 
     def _probe(self, transport: Transport, server_id: str, heard: float) -> None:
         if not self.control.reaches(server_id, transport.retired) and transport.heard == heard:
@@ -136,8 +131,7 @@ class Session:
             self.close()
 
     def _local(self, deadline: float) -> SharedMemoryTransport | None:
-        attachment = self.attachment
-        return self._wait(partial(attachment.resolve, patient=True), deadline) if attachment else None
+        return self._wait(partial(self.attachment.resolve, patient=True), deadline)
 
     def _wait(
         self, ask: Callable[[Callable[[T | FuselineError], None]], object], deadline: float
@@ -151,7 +145,7 @@ class Session:
             outcome = DeadlineExceededError("the timeout passed before the server granted shared memory")
         if not isinstance(outcome, FuselineError):
             return outcome
-        if self.transport_name == "shm":
+        if self.attachment.required:
             raise error_for(outcome.code, str(outcome))
         return None
 

@@ -86,6 +86,14 @@ def test_auto_takes_shared_memory_only_where_it_can_be_had(server, connect, laye
             use()
 
 
+def test_a_client_that_requires_shared_memory_asks_again_at_each_call(server, connect, layer, tmp_path):
+    strict, x = connect(server.address, transport="shm"), integers(IN)
+    with pytest.MonkeyPatch.context() as patch, fails("FAILED_PRECONDITION"):
+        patch.setenv("FUSELINE_SOCKET_DIR", str(tmp_path))
+        strict.dense(layer, x)
+    assert_same(strict.dense(layer, x), fc(x))
+
+
 def test_a_server_may_offer_no_shared_memory(start_server):
     server = start_server("--max-shared-memory-bytes", 0)
     with Client(server.address) as client, Client(server.address, transport="shm") as strict:

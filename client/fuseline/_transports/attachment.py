@@ -1,5 +1,6 @@
 """Decides whether calls can use shared memory, and keeps that decision up to date."""
 
+import math
 import os
 import sys
 import threading
@@ -23,7 +24,6 @@ from fuseline.errors import (
 Outcome: TypeAlias = SharedMemoryTransport | FuselineError
 
 _ATTEMPT_SECONDS = 5.0
-_SECONDS_BETWEEN_ATTEMPTS = 0.05
 _SECONDS_AFTER_OUTAGE = 0.25
 _SECONDS_AFTER_REFUSAL = 30.0
 _FIRST_CHECK_SECONDS = 0.02
@@ -38,19 +38,21 @@ class Attachment:
     ServerInfo's answers come from several: that is asked at first, and again now and then.
     """
 
-    def __init__(self, control: Control, workers: Workers, *, required: bool) -> None:
+    def __init__(self, control: Control, workers: Workers, *, wanted: bool, required: bool) -> None:
         self.required = required
+        self.due = 0.0 if wanted else math.inf
+        """When the outcome is to be renewed."""
+        self._outcome: Outcome | None = None if wanted else FailedPreconditionError("gRPC was chosen")
         self._control = control
         self._workers = workers
         self._lock = threading.Lock()
-        self._connection: SharedMemoryTransport | None = None
-        self._failure: FuselineError | None = None
         self._waiting: list[Callable[[Outcome], object]] = []
-        self._busy = False
-        self.due = 0.0
-        self._last_attempt = 0.0
         self._check_interval = _FIRST_CHECK_SECONDS
-        self._closed = False
+        self._busy = self._closed = False
+
+    def settled(self) -> Outcome | None:
+        """What `resolve` would give at once, if it has nothing else to do."""
+        return self._usable(patient=False) if time.monotonic() < self.due else None
 
     def resolve(self, then: Callable[[Outcome], object], *, patient: bool = False) -> None:
         """Call `then`, now or from another thread, with the connection or the reason that there is none.
@@ -58,44 +60,37 @@ class Attachment:
         After a failure, only the `patient` wait for the next attempt.
         """
         with self._lock:
-            outcome: Outcome | None = self._connection
-            due = time.monotonic() >= self.due
-            if self._connection is None or self._connection.retired:
-                outage = isinstance(self._failure, UnavailableError)
-                wait = self._failure is None or self.required or (patient and (due or outage))
-                outcome = None if wait else self._failure
-                due = due or wait
-            if outcome is None:
+            if (outcome := self._usable(patient)) is None:
                 self._waiting.append(then)
-            if due and not self._busy:
+            if (outcome is None or time.monotonic() >= self.due) and not self._busy:
                 threading.Thread(target=self._refresh, name="fuseline-attach", daemon=True).start()
                 self._busy = True
         if outcome is not None:
             then(outcome)
 
-    def settled(self) -> Outcome | None:
-        """What `resolve` would give at once, if it has nothing else to do."""
-        connection = self._connection
-        if time.monotonic() >= self.due or (connection is not None and connection.retired):
-            return None
-        return connection or self._failure
-
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        if self._connection is not None:
-            self._connection.abort(closed_error())
+        if isinstance(connection := self._outcome, SharedMemoryTransport):
+            connection.abort(closed_error())
 
     def disown(self) -> None:
-        if self._connection is not None:
-            self._connection.disown()
+        if isinstance(self._outcome, SharedMemoryTransport):
+            self._outcome.disown()
+
+    def _usable(self, patient: bool) -> Outcome | None:
+        """The latest outcome, unless the caller must wait for a new one."""
+        outcome = self._outcome
+        if isinstance(outcome, SharedMemoryTransport):
+            return None if outcome.retired else outcome
+        may_have_changed = isinstance(outcome, UnavailableError) or time.monotonic() >= self.due
+        return None if self.required or (patient and may_have_changed) else outcome
 
     def _refresh(self) -> None:
-        connection = self._connection
         outcome: Outcome = UnavailableError("the attempt to reach shared memory broke off")
         try:
-            alive = connection is not None and not connection.retired
-            outcome = self._check(connection) if connection is not None and alive else self._attach()
+            latest = self._usable(patient=False)
+            outcome = self._check(latest) if isinstance(latest, SharedMemoryTransport) else self._attach()
         except DeadlineExceededError:
             outcome = UnavailableError("the server does not answer")
         except FuselineError as error:
@@ -106,16 +101,14 @@ class Attachment:
     def _settle(self, outcome: Outcome) -> None:
         with self._lock:
             if isinstance(outcome, SharedMemoryTransport):
-                self._connection, self._failure = outcome, None
                 self._check_interval = min(2 * self._check_interval, _LAST_CHECK_SECONDS)
-                pause = float("inf") if self.required else self._check_interval
+                pause = math.inf if self.required else self._check_interval
                 if self._closed:
                     outcome.abort(closed_error())
             else:
-                self._connection, self._failure = None, outcome
                 outage = isinstance(outcome, UnavailableError)
                 pause = _SECONDS_AFTER_OUTAGE if outage else _SECONDS_AFTER_REFUSAL
-            self.due, self._busy = time.monotonic() + pause, False
+            self._outcome, self.due, self._busy = outcome, time.monotonic() + pause, False
             waiting, self._waiting = self._waiting, []
         for then in waiting:
             then(outcome)
@@ -123,8 +116,6 @@ class Attachment:
     def _attach(self) -> SharedMemoryTransport:
         if sys.platform != "linux":
             raise FailedPreconditionError("shared memory needs Linux")
-        time.sleep(max(self._last_attempt + _SECONDS_BETWEEN_ATTEMPTS - time.monotonic(), 0.0))
-        self._last_attempt = time.monotonic()
         self._check_interval = _FIRST_CHECK_SECONDS
         patience = RETRY_SECONDS if self.required else 0.0
         info = self._control.ticket(time.monotonic() + _ATTEMPT_SECONDS, patience)

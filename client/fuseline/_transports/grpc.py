@@ -44,11 +44,9 @@ class GrpcTransport(Transport):
 
     def _pack(self, message: pb.StreamRequest, payload: list[bytes | memoryview]) -> bytes:
         """A wide row cannot be cut into chunks. In pieces, its copies overlap and stay in the cache."""
-        size, most = (
-            len(payload[0]) if len(payload) == 1 else 0,
-            self.greeting and self.greeting.max_pieced_bytes,
-        )
-        if 1.5 * _PIECE_BYTES < size <= (most or 0) and message.calls[-1].rows == 1:
+        size = len(payload[0]) if len(payload) == 1 else 0
+        most = self.greeting.max_pieced_bytes if self.greeting else 0
+        if 1.5 * _PIECE_BYTES < size <= most and message.calls[-1].rows == 1:
             *earlier, last = (payload[0][at : at + _PIECE_BYTES] for at in range(0, size, _PIECE_BYTES))
             message.pieced_bytes, bare = size, pb.StreamRequest(pieced_bytes=size)
             for header, piece in [(message, last), *((bare, piece) for piece in earlier[::-1])]:
