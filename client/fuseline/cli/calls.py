@@ -30,7 +30,7 @@ def top_k(options: Namespace) -> Exit:
     check_outputs(options.output, options.indices)
     x = _read_input(options)
     with connect(options) as client:
-        values, indices = client.top_k(_one_or_all(options.layers), x, options.k, version=_version(options))
+        values, indices = client.top_k(options.layers, x, options.k, version=_version(options))
     if options.json:
         results = {"values": _as_json(values, options.output), "indices": _as_json(indices, options.indices)}
         print(json.dumps(results))
@@ -47,17 +47,14 @@ def _call(options: Namespace, method: Callable[..., Array]) -> Exit:
     check_outputs(options.output)
     x = _read_input(options)
     with connect(options) as client:
-        y = method(client, _one_or_all(options.layers), x, dtype=options.dtype, version=_version(options))
+        y = method(client, options.layers, x, dtype=options.dtype, version=_version(options))
     print(json.dumps(_as_json(y, options.output)) if options.json else _as_text(y, options.output))
     return Exit.OK
 
 
-def _one_or_all(items: list[str]) -> str | list[str]:
-    return items[0] if len(items) == 1 else items
-
-
 def _version(options: Namespace) -> str | list[str] | None:
-    return _one_or_all(options.layer_version) if options.layer_version else None
+    versions: list[str] | None = options.layer_version
+    return versions[0] if versions and len(versions) == 1 else versions
 
 
 def _read_input(options: Namespace) -> Array:
@@ -88,11 +85,9 @@ def _as_json(array: Array, path: Path | None) -> dict[str, object]:
     # JSON has no numbers for these three, so they are spelt as in protobuf's JSON.
     numbers = array.astype(np.float64)
     data = numbers.astype(object)
-    data[np.isnan(numbers)], data[numbers == np.inf], data[numbers == -np.inf] = (
-        "NaN",
-        "Infinity",
-        "-Infinity",
-    )
+    data[np.isnan(numbers)] = "NaN"
+    data[numbers == np.inf] = "Infinity"
+    data[numbers == -np.inf] = "-Infinity"
     return {**facts, "data": data.tolist()}
 
 

@@ -5,32 +5,32 @@ import multiprocessing
 import signal
 import threading
 import time
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 import numpy as np
 
+from fuseline._codec import Array
 from fuseline.checkpoints.errors import suggestion
-from fuseline.cli.caller import Caller, Tally
+from fuseline.client import Client
 from fuseline.errors import FuselineError, LayerNotFoundError
 
 _TICK_SECONDS = 0.1
-
-#: Starts a group of callers at a time on the monotonic clock, and returns what waits for their tallies.
-_Start = Callable[[float], Callable[[], list[Tally]]]
+# Without a pause, a server that refuses at once would be asked as fast as the loop can spin.
+_PAUSE_AFTER_ERROR_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
 class Load:
     """What to send. `connect` makes one `Client` for each process, so it must be picklable."""
 
-    connect: Callable[[], AbstractContextManager[Any]]
+    connect: Callable[[], AbstractContextManager[Client]]
     layers: tuple[str, ...]
     method: Literal["dense", "matvec", "top-k"] = "dense"
     rows: int = 1
@@ -65,40 +65,104 @@ class Report:
     wrong: int
 
 
+@dataclass
+class Tally:
+    bytes_per_call: int
+    latencies: "array[float]" = field(default_factory=lambda: array("d"))
+    seconds: float = 0.0
+    errors: Counter[str] = field(default_factory=Counter)
+    wrong: int = 0
+
+
+class Caller:
+    """Sends an input that no other caller has, so that an answer meant for another is seen to be wrong."""
+
+    def __init__(self, client: Client, load: Load, in_features: int, seed: int) -> None:
+        shape = (in_features,) if load.method == "matvec" else (load.rows, in_features)
+        x = np.random.default_rng(seed).random(shape, np.float32).astype(load.dtype, copy=False)
+        if load.in_place:
+            x, values = client.empty(x.shape, x.dtype), x
+            x[...] = values
+        self._client, self._load, self._x = client, load, x
+        self._out: Array | None = None
+        self._expected = [np.array(part) for part in self._call()]
+        if load.in_place and load.method != "top-k":
+            self._out = client.empty(self._expected[0].shape, self._expected[0].dtype)
+        self._bytes_per_call = x.nbytes + sum(part.nbytes for part in self._expected)
+
+    def run(self, measured: float, end: float, stop: threading.Event) -> Tally:
+        """Call until `end`, and at least once from `measured` on."""
+        tally = Tally(self._bytes_per_call)
+        first = None
+        while not stop.is_set():
+            if self._out is not None:
+                self._out[..., 0] = np.nan  # The last answer must not pass for the next.
+            began = time.monotonic()
+            if first is None and began >= measured:
+                first = began
+            elif first is not None and began >= end:
+                tally.seconds = began - first
+                break
+            try:
+                answer = self._call()
+            except FuselineError as error:
+                tally.errors[error.code.name] += 1
+                stop.wait(_PAUSE_AFTER_ERROR_SECONDS)
+                continue
+            if first is not None:
+                tally.latencies.append(time.monotonic() - began)
+            tally.wrong += not all(map(_same_bits, answer, self._expected))
+        return tally
+
+    def _call(self) -> tuple[Array, ...]:
+        client, load = self._client, self._load
+        if load.method == "top-k":
+            return client.top_k(load.layers, self._x, load.k)
+        if load.method == "matvec":
+            return (client.matvec(load.layers[0], self._x, out=self._out),)
+        return (client.dense(load.layers, self._x, out=self._out),)
+
+
+def _same_bits(one: Array, other: Array) -> bool:
+    bits = f"u{one.itemsize}"
+    return np.array_equal(one.view(bits), other.view(bits))
+
+
 def run_load(load: Load, progress: Callable[[float], object] = lambda seconds: None) -> Report:
     """Run the load. `progress` is told the seconds gone. Raises if a first, quiet call fails."""
+    own, *others = (range(first, load.callers, load.processes) for first in range(load.processes))
     with ExitStack() as stack:
-        if load.processes == 1:
-            groups = [stack.enter_context(_threads(load, range(load.callers)))]
-        else:
-            shares = [range(first, load.callers, load.processes) for first in range(load.processes)]
-            pipes = [stack.enter_context(_process(load, share)) for share in shares]
-            groups = [(_receive(pipe), partial(_start_process, pipe)) for pipe in pipes]
+        pipes = [stack.enter_context(_process(load, seeds)) for seeds in others]
+        transport, callers = stack.enter_context(_callers(load, own))
+        for pipe in pipes:
+            _receive(pipe)  # Its callers are ready.
         began = time.monotonic()
-        waits = [start(began) for _, start in groups]
-        while (gone := time.monotonic() - began) < load.warmup + load.duration:
-            progress(gone)
-            time.sleep(_TICK_SECONDS)
-        return _report(groups[0][0], [tally for wait in waits for tally in wait()])
+        for pipe in pipes:
+            pipe.send(began)
+        tallies = _run(load, callers, began, progress)
+        return _report(transport, tallies + [tally for pipe in pipes for tally in _receive(pipe)])
 
 
 @contextmanager
-def _threads(load: Load, seeds: Sequence[int]) -> Iterator[tuple[str, _Start]]:
+def _callers(load: Load, seeds: Sequence[int]) -> Iterator[tuple[str, list[Caller]]]:
     """Callers that are ready to start, and the transport that they use."""
-    stop = threading.Event()
-    with load.connect() as client, ThreadPoolExecutor(len(seeds)) as pool:
+    with load.connect() as client:
         widths = {info.name: info.in_features for info in client.layers()}
         if (first := load.layers[0]) not in widths:
             raise LayerNotFoundError(f"no layer is called {first!r}{suggestion(first, widths)}")
         callers = [Caller(client, load, widths[first], seed) for seed in seeds]
+        yield client.transport, callers
 
-        def start(began: float) -> Callable[[], list[Tally]]:
-            measured = began + load.warmup
-            runs = [pool.submit(caller.run, measured, measured + load.duration, stop) for caller in callers]
-            return lambda: [run.result() for run in runs]
 
+def _run(load: Load, callers: list[Caller], began: float, progress: Callable[[float], object]) -> list[Tally]:
+    stop, measured = threading.Event(), began + load.warmup
+    with ThreadPoolExecutor(len(callers)) as pool:
         try:
-            yield client.transport, start
+            runs = [pool.submit(caller.run, measured, measured + load.duration, stop) for caller in callers]
+            while (gone := time.monotonic() - began) < load.warmup + load.duration:
+                progress(gone)
+                time.sleep(_TICK_SECONDS)
+            return [run.result() for run in runs]
         finally:
             stop.set()
 
@@ -122,16 +186,11 @@ def _process(load: Load, seeds: Sequence[int]) -> Iterator[Connection]:
 def _serve_parent(load: Load, seeds: Sequence[int], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     try:
-        with _threads(load, seeds) as (transport, start):
+        with _callers(load, seeds) as (transport, callers):
             pipe.send(transport)
-            pipe.send(start(pipe.recv())())
+            pipe.send(_run(load, callers, began=pipe.recv(), progress=lambda seconds: None))
     except (FuselineError, ValueError, MemoryError) as error:
         pipe.send(error)
-
-
-def _start_process(pipe: Connection, began: float) -> Callable[[], list[Tally]]:
-    pipe.send(began)
-    return partial(_receive, pipe)
 
 
 def _receive(pipe: Connection) -> Any:
