@@ -1,6 +1,7 @@
 """The RPCs that manage layers and describe the server. Each blocks its thread."""
 
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -66,14 +67,14 @@ class Control:
         request = pb.ServerInfoRequest(want_ticket=True)
         return self._unary(SERVICE + "ServerInfo", request, pb.ServerInfoResponse, deadline, patience)
 
-    def reaches(self, server_id: str, draining: bool = False) -> bool:
+    def reaches(self, server_id: str, draining: bool, deadline: float = math.inf) -> bool:
         """Whether that server answers soon. Each try connects anew, and so may reach another replica."""
-        give_up = time.monotonic() + PROBE_SECONDS
+        give_up = min(time.monotonic() + PROBE_SECONDS, deadline)
         while time.monotonic() < give_up and not self._channel.closed:
-            deadline = min(give_up, time.monotonic() + PROBE_SECONDS / 3)
+            soon = min(give_up, time.monotonic() + PROBE_SECONDS / 3)
             try:
                 with closing(Control(self._endpoint)) as fresh:
-                    if fresh.server_info(deadline, patience=0).server_id == server_id:
+                    if fresh.server_info(soon, patience=0).server_id == server_id:
                         return True
             except FuselineError as error:
                 if isinstance(error, ResourceExhaustedError) or (
@@ -171,7 +172,8 @@ class Control:
         def wait_for_room() -> None:
             """The upload's end also makes room."""
             while not room.acquire(timeout=QUIET_SECONDS):
-                if not (self.reaches(server_id, draining=True) or upload.done()):
+                alive = self.reaches(server_id, draining=True, deadline=deadline)
+                if not (alive or upload.done() or time.monotonic() >= deadline):
                     raise silence_error(self._endpoint.target)
 
         try:

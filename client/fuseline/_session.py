@@ -117,7 +117,9 @@ class Session:
         self.attachment = Attachment(self.control, self.workers, wanted=wanted, required=required)
 
     def _probe(self, transport: Transport, server_id: str, heard: float) -> None:
-        if not self.control.reaches(server_id, transport.retired) and transport.heard == heard:
+        alive = self.control.reaches(server_id, transport.retired)
+        # Closing cuts the question short, and other clients may still use the transport.
+        if not (alive or self.closed) and transport.heard == heard:
             transport.abort(silence_error(self._endpoint.target))
         transport.heard = time.monotonic()
 

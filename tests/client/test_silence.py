@@ -13,7 +13,7 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from fuseline import AsyncClient, Client, DeadlineExceededError, UnavailableError
+from fuseline import AsyncClient, Client, DeadlineExceededError, UnavailableError, _control
 from tests.client.kit import IN, LARGE, MEDIUM, OUT, SIZES, SMALL, W, assert_same, fc, put_fc, unique_name
 from tests.harness import stopped
 from tests.server.stubs import Stubs, integers
@@ -53,6 +53,44 @@ def test_a_server_that_is_busy_for_longer_is_waited_for(server, every_client):
     for call in calls:
         assert_same(call.result(), fc(X[0]))
     assert server.metric("fuseline_requests_total", layer=name, method="DenseLayer") == len(calls)
+
+
+def test_a_client_that_closes_while_it_asks_after_the_server_spares_the_others_stream(server, monkeypatch):
+    def reaches(control, *arguments, real=_control.Control.reaches):
+        asks.put(None)
+        closed.wait(60)
+        return real(control, *arguments)
+
+    asks, closed = SimpleQueue(), threading.Event()
+    monkeypatch.setattr(_control.Control, "reaches", reaches)
+    with (
+        Client(server.address, transport="grpc") as first,
+        Client(server.address, transport="grpc") as second,
+    ):
+        left, kept = (put_fc(first, f"gated.{unique_name()}").name for _ in range(2))
+        first.dense(left, X[0])
+        second.dense(kept, X[0])
+        time.sleep(0.5)  # for the search for replicas to end, so that both calls take one stream
+        with ThreadPoolExecutor() as pool, server.switch("gate"):
+            pool.submit(first.dense, left, X[0])
+            asks.get(timeout=60)
+            call = pool.submit(second.dense, kept, X[0])
+            server.wait_for_queue(2)
+            first.close()
+            closed.set()
+            asks.get(timeout=60)
+        assert_same(call.result(), fc(X[0]))
+    assert server.metric("fuseline_requests_total", layer=kept, method="DenseLayer") == 2
+
+
+def test_an_uploads_timeout_holds_while_it_asks_after_a_silent_server(gated, monkeypatch):
+    monkeypatch.setattr(_control, "QUIET_SECONDS", 1.5)
+    monkeypatch.setattr(_control, "PROBE_SECONDS", 600.0)
+    with ThreadPoolExecutor() as pool, Client(gated.address) as client, gated.switch("slow-load"):
+        upload = pool.submit(client.put_layer, unique_name(), W, timeout=2)
+        gated.wait_until_held()
+        with stopped(*gated.family()):
+            assert isinstance(upload.exception(10), DeadlineExceededError)
 
 
 def test_a_coroutines_timeout_holds_however_many_others_wait_for_a_silent_server(gated, transport):
