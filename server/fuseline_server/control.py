@@ -31,6 +31,8 @@ class Channel:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, descriptors: socket.socket
     ) -> None:
         self._reader, self._writer, self._descriptors = reader, writer, descriptors
+        self.drain = writer.drain
+        """Waits while the other end is far behind with what it has been sent."""
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._running: dict[int, asyncio.Task[None]] = {}

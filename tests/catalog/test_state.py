@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -169,6 +170,14 @@ def test_damage_to_any_byte_is_refused_by_the_file_s_name(state):
             path.write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
             with pytest.raises(StartupError, match=path.name):
                 StateFolder.check(state.path)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"relu", b"rlue"), (np.float32(0.25).tobytes(), b"\xff" * 4)])
+def test_a_check_finds_what_would_not_load_in_a_file_with_no_checksum(tmp_path, old, new):
+    (file,) = (Path(__file__).parent / "state_format_1").iterdir()
+    (tmp_path / file.name).write_bytes(file.read_bytes().replace(old, new))
+    with pytest.raises(StartupError, match=file.name):
+        StateFolder.check(tmp_path)
 
 
 def test_a_check_reads_one_version_of_a_file_and_passes_over_one_that_is_deleted(state, monkeypatch):

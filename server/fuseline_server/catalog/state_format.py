@@ -12,7 +12,7 @@ import xxhash
 from safetensors import safe_open
 
 from fuseline.checkpoints.errors import CheckpointError, reading
-from fuseline_kernels.weights import Weights
+from fuseline_kernels.weights import Weights, bias_vector, feature_vector
 from fuseline_server.catalog.spec import LayerSpec, Origin, refusing
 from fuseline_server.catalog.versions import raw_bytes
 from fuseline_server.errors import StartupError
@@ -82,21 +82,24 @@ def read_layer(path: Path, source: Path) -> LayerSpec:
     """
     with refusing(), reading(path), safe_open(source, framework="pt") as reader:
         metadata = _checked(path, reader.metadata() or {})
-        vectors = {
-            key.removeprefix(_VECTOR_PREFIX): reader.get_tensor(key).clone()
-            for key in reader.offset_keys()
-            if key.startswith(_VECTOR_PREFIX)
-        }
-        return LayerSpec(
+        weight, keys = _StoredWeight(path, source, metadata.get("checksum")), reader.offset_keys()
+        outputs = weight.shape[0]
+        spec = LayerSpec(
             name=metadata["name"],
-            weight=_StoredWeight(path, source, metadata.get("checksum")),
-            bias=reader.get_tensor("bias").clone() if "bias" in reader.offset_keys() else None,
-            vectors=vectors,
+            weight=weight,
+            bias=bias_vector(reader.get_tensor("bias"), outputs) if "bias" in keys else None,
+            vectors={
+                key.removeprefix(_VECTOR_PREFIX): feature_vector(key, reader.get_tensor(key), outputs)
+                for key in keys
+                if key.startswith(_VECTOR_PREFIX)
+            },
             epilogue=metadata["epilogue"],
             precision=metadata["precision"],
             origin=Origin.UPLOAD,
             path=path,
         )
+        spec.check_epilogue()
+        return spec
 
 
 class _StoredWeight:

@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -11,7 +12,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from fuseline.v1 import fuseline_pb2 as pb
 from tests.client.kit import IN, W, assert_same
 from tests.client.peers import GrpcPeer, SocketPeer, dense
-from tests.harness import private_bytes, resident_bytes, wait_until
+from tests.harness import private_bytes, resident_bytes, stopped, wait_until
 from tests.server.stubs import Stubs, dense_request, integers, refused, unique_name
 
 MIB = 1 << 20
@@ -177,3 +178,30 @@ def test_open_streams_have_one_limit_over_all_gateways_and_the_socket(server, ea
         assert_same(peers[0].ask(dense(1, layer=name), X.tobytes())[1], W @ X)
         peers[0].responses.cancel()
         wait_until(lambda: each[1].start_dense(name, X).code().name == "OK", what="the place to be free")
+
+
+def test_empty_pieces_do_not_keep_an_unfinished_payload(server, stubs):
+    empty = pb.StreamRequest(pieced_bytes=MIB)
+    with left_open(stubs, "Stream", empty) as stream:
+        wait_until(lambda: charged(server) >= MIB)
+        with server.switch("hurry"):
+            wait_until(lambda: stream.send(empty.SerializeToString()) or not charged(server))
+
+
+def test_a_stream_is_not_read_while_the_engine_is_behind_with_its_chunks(server, stubs):
+    calls = [dense(number, 0, "absent", chunk=pb.Chunk(key=number)) for number in range(1, 5001)]
+    answered = []
+    with left_open(stubs, "Stream") as stream, ThreadPoolExecutor(1) as pool:
+
+        def read():
+            while sum(answered) < 3 * len(calls):
+                answered.append(len(pb.StreamResponse.FromString(next(stream)).replies))
+
+        with stopped(server.family()[0]):
+            reading = pool.submit(read)
+            for _ in range(3):
+                stream.send(pb.StreamRequest(calls=calls).SerializeToString())
+            wait_until(lambda: stubs.health() == "NOT_SERVING" and sum(answered) >= len(calls))
+            assert sum(answered) == len(calls)
+        reading.result()
+    wait_until(lambda: stubs.health() == "SERVING")

@@ -27,7 +27,7 @@ class Pieces:
         """Take the next piece, and say whether the payload is now whole."""
         if not self.size:
             await self._open(message.pieced_bytes)
-        start, stop, self.since = self._filled, self._filled + len(piece), time.monotonic()
+        start, stop = self._filled, self._filled + len(piece)
         if message.pieced_bytes != self.size or stop > self.size or (message.calls and stop < self.size):
             raise InvalidRequest(
                 f"expected pieces of {self.size} bytes in all, with the calls beside the last; "

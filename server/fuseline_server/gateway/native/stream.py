@@ -157,6 +157,7 @@ class Stream:
         while isinstance(data := await read(), bytes):
             await self.receive(data)
             del data  # or the message would live until the next one comes
+            await self.gateway.engine.drain()  # it hears of every chunk, even a refused one
             while self._unsent_bytes > _BACKLOG_BYTES:
                 await self._next_write()
         while self.calls or self._unsent_bytes:
