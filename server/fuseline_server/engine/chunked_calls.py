@@ -22,6 +22,7 @@ class _Call:
     running: list[object] = field(default_factory=list)
     """The gateway of each chunk that is in the server."""
     last_seen: bool = False
+    labels: tuple[str, str, str] = ("", "", "")
     counted: bool = False
 
 
@@ -62,23 +63,27 @@ class ChunkedCalls:
             call.rows, call.last_seen = 0, False
             return
         call.rows += rows
-        call.last_seen |= last
+        call.labels, call.last_seen = labels, call.last_seen or last
         if code != "OK" or call.rows >= total:
-            self._count(call, labels)
+            self._count(call)
         elif call.last_seen and not call.running:
-            asyncio.get_running_loop().call_later(_STRAGGLER_SECONDS, self._count, call, labels, call.seen)
+            asyncio.get_running_loop().call_later(_STRAGGLER_SECONDS, self._count, call, call.seen)
+
+    def count_ended(self) -> None:
+        """For a scrape, which must show every call that has had its answer."""
+        for call in self._calls.values():
+            if call.last_seen and not call.running:
+                self._count(call)
 
     def gateway_ended(self, gateway: object) -> None:
         """Its chunks will never be reported, and must not keep their versions for ever."""
         for call in self._calls.values():
             call.running = [other for other in call.running if other is not gateway]
 
-    def _count(
-        self, call: _Call, labels: tuple[str, str, str], unless_seen_since: float | None = None
-    ) -> None:
+    def _count(self, call: _Call, unless_seen_since: float | None = None) -> None:
         if not call.counted and unless_seen_since in (None, call.seen):
             call.counted = True
-            self._metrics.record(*labels, call.seen - call.began)
+            self._metrics.record(*call.labels, call.seen - call.began)
 
     def _find(self, key: int, began: float) -> _Call:
         call = self._calls.setdefault(key, _Call(began))

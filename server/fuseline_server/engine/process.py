@@ -122,8 +122,12 @@ class _Server:
         return self._stage is Stage.SERVING and not self._lost.is_set() and self._gateways.listening() > 0
 
     def _watch(self, metrics: Metrics) -> None:
+        async def gather_counts() -> None:
+            await self._gateways.broadcast("report_counts")
+            self._engine.calls.count_ended()
+
         def fetch_counts() -> None:
-            fetching = asyncio.run_coroutine_threadsafe(self._gateways.broadcast("report_counts"), self._loop)
+            fetching = asyncio.run_coroutine_threadsafe(gather_counts(), self._loop)
             with suppress(TimeoutError):
                 fetching.result(_COUNTS_SECONDS)
             fetching.cancel()
