@@ -19,10 +19,9 @@ from torch import Tensor
 from .block_graph import Fixed, Graph, LayerCall, OpaqueCall, Operation, RowCall, Value
 from .compiler import Expression, Node, compile_expression
 from .epilogue import MAX_OPERATIONS
-from .program import MAX_INSTRUCTIONS, SLOTS, Instruction, Op, Operand, Source
-from .steps import MAX_FUSED_NORM, MAX_OPERANDS, NORMS, Elementwise, Map, Product, Row, RowFunction, Step
+from .program import MAX_INSTRUCTIONS, SLOTS, Instruction, Op, Operand, Source, Y
+from .steps import MAX_OPERANDS, NORMS, SEGMENT_COLUMNS, Elementwise, Map, Product, Row, RowFunction, Step
 
-_Y = Operand(Source.Y)
 _MAX_VECTORS = 256  # an instruction has one byte for the position
 
 
@@ -99,7 +98,7 @@ class _Planner:
         users = self._users[call]
         # A layer whose own epilogue reads its input needs that input in memory.
         only_products = all(isinstance(user, LayerCall) and not user.step.epilogue.operands for user in users)
-        if call.kind in NORMS and width <= MAX_FUSED_NORM and users and only_products:
+        if call.kind in NORMS and width <= SEGMENT_COLUMNS and users and only_products:
             self._fused_norms[call] = function
         else:
             self._add(call, Row(self._stored[call.inputs[0]], function))
@@ -174,7 +173,7 @@ class _Planner:
         }
         leaves |= {vector: Operand(Source.VECTOR, row) for row, vector in enumerate(vectors, first_vector)}
         leaves |= {operand: Operand(Source.X, position) for position, operand in enumerate(operands)}
-        program = _after(own.program, _compile(operations, leaves | {y: _Y}))
+        program = _after(own.program, _compile(operations, leaves | {y: Y}))
         fits = (
             len(operands) <= MAX_OPERANDS
             and first_vector + len(vectors) <= _MAX_VECTORS
@@ -198,7 +197,7 @@ def _own_epilogue(product: Value) -> Elementwise:
 
 def _compile(operations: list[Operation], leaves: dict[Value, Expression]) -> list[Instruction]:
     """The program for the last operation. One that is read twice runs once, and waits in a slot."""
-    expressions, held = dict(leaves), _Y
+    expressions, held = dict(leaves), Y
     reads = Counter(source for operation in operations for source in operation.inputs)
     unread = reads.copy()
     slots: dict[Value, int] = {}
@@ -223,10 +222,10 @@ def _compile(operations: list[Operation], leaves: dict[Value, Expression]) -> li
 
 def _after(own: tuple[Instruction, ...], program: list[Instruction]) -> list[Instruction]:
     """A layer's own epilogue, and then `program`, whose `y` is that epilogue's result."""
-    if not own or all(instruction.operand != _Y for instruction in program):
+    if not own or all(instruction.operand != Y for instruction in program):
         return [*own, *program]
     kept = Operand(Source.SLOT, _slots(program))
-    rest = [step._replace(operand=kept) if step.operand == _Y else step for step in program]
+    rest = [step._replace(operand=kept) if step.operand == Y else step for step in program]
     return [*own, Instruction(Op.STORE, slot=kept.position), *rest]
 
 

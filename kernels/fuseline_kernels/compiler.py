@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, TypeAlias
 
-from .program import Instruction, Op, Operand, Source
+from .program import Instruction, Op, Operand, Source, Y
 
 # The operation that gives the same result when its two arguments change places.
 _MIRRORED = {
@@ -18,7 +18,6 @@ _MIRRORED = {
     Op.GREATER: Op.LESS,
     Op.GREATER_EQUAL: Op.LESS_EQUAL,
 }
-_Y = Operand(Source.Y)
 
 
 class Node(NamedTuple):
@@ -29,7 +28,7 @@ class Node(NamedTuple):
 Expression: TypeAlias = Node | Operand
 
 
-def compile_expression(expression: Expression, free: int = 0, held: Operand = _Y) -> tuple[Instruction, ...]:
+def compile_expression(expression: Expression, free: int = 0, held: Operand = Y) -> tuple[Instruction, ...]:
     """It writes no slot below `free`. The accumulator starts as `held`."""
     program = _emit(expression, free)
     return tuple(program[1:] if program[0] == Instruction(Op.LOAD, held) else program)
@@ -72,7 +71,7 @@ def _emit_pair(op: Op, left: Expression, right: Expression, free: int, slot: int
 def _better_mirrored(left: Expression, right: Expression) -> bool:
     """A leaf on the right needs no slot; of two subtrees, the right one runs while none is held."""
     if isinstance(left, Operand):
-        return isinstance(right, Node) or right == _Y
+        return isinstance(right, Node) or right == Y
     return isinstance(right, Node) and _size(left) > _size(right)
 
 

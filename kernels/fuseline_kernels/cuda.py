@@ -10,14 +10,13 @@ from torch import Tensor
 
 from . import native
 from .launches import Pass, Route, weights_of
-from .plan import FEW_ROWS, WORKSPACE_BYTES, round_up
+from .plan import FEW_ROWS, KEPT_LAYOUTS, WORKSPACE_BYTES, round_up
 from .ranking import Ranking
 from .steps import Product, Step, live_width
 from .structures import Matrix
 from .weights import DTYPES
 
 _MAX_PASS_ROWS = 2**20
-_KEPT_LAYOUTS = 1024
 _RUNNERS: weakref.WeakValueDictionary[int, "CudaRunner"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
@@ -76,7 +75,7 @@ class CudaRunner:
         k = outputs[0].shape[1] if len(outputs) == 2 else 0
         kind = (x.shape[0], x.stride(), x.dtype, outputs[0].dtype, k, few_rows)
         if (found := self._layouts.get(kind)) is None:
-            if len(self._layouts) >= _KEPT_LAYOUTS:
+            if len(self._layouts) >= KEPT_LAYOUTS:
                 self._layouts.clear()
             found = self._layouts[kind] = self._lay_out(_Kind(*kind))
         return found

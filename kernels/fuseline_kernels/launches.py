@@ -6,9 +6,10 @@ from ctypes import Structure
 from . import structures
 from .native import Launch, address
 from .packing import CudaWeights
-from .plan import SEGMENT_COLUMNS, Plan, Scheme, Shape, ceil_div, plan_launch, plan_transposed, round_up
+from .plan import Plan, Scheme, Shape, ceil_div, plan_launch, plan_transposed, round_up
 from .program import encode
 from .steps import (
+    SEGMENT_COLUMNS,
     Columns,
     Elementwise,
     Map,

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from . import native
-from .plan import PLANE_COLUMNS, SEGMENT_COLUMNS, STRIP_FEATURES, TILE_FEATURES, Scheme, Shape, ceil_div
+from .plan import PLANE_COLUMNS, STRIP_FEATURES, TILE_FEATURES, Scheme, Shape, ceil_div
+from .steps import SEGMENT_COLUMNS
 from .structures import Layer, Pack
 from .weights import Weights
 

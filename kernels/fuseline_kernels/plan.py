@@ -4,15 +4,17 @@ from enum import IntEnum
 from itertools import count
 from typing import NamedTuple
 
-from .steps import MAX_TOP_K
+from .steps import MAX_TOP_K, SEGMENT_COLUMNS
 
 #: Requests of up to this many rows are bound by reading the weights, and take the split-K kernel.
 FEW_ROWS = 64
 
+#: A layer or a table remembers the launches of so many kinds of call.
+KEPT_LAYOUTS = 1024
+
 PLANE_COLUMNS = 64
 STRIP_FEATURES = 16
 TILE_FEATURES = 128
-SEGMENT_COLUMNS = 16384  # of one row, scaled and split by one block
 
 #: A screen's dozen launches pay once they save about so much of the memory's traffic.
 SCREEN_SAVING_BYTES = 2**27

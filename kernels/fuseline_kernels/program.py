@@ -56,6 +56,9 @@ class Operand(NamedTuple):
     constant: float = 0.0
 
 
+Y = Operand(Source.Y)
+
+
 class Instruction(NamedTuple):
     op: Op
     operand: Operand = Operand()

@@ -16,8 +16,9 @@ from .weights import WeightSource
 
 MAX_TOP_K = 2048
 MAX_OPERANDS = 4
-#: The widest row whose norm fits in the pass that prepares a product's input.
-MAX_FUSED_NORM = 16384
+#: So much of a row is scaled and split by one block, in the pass that prepares a product's input.
+#: The norm of a row that is no wider fits in that pass too.
+SEGMENT_COLUMNS = 16384
 
 
 class Resident(WeightSource, Protocol):

@@ -8,9 +8,8 @@ import torch
 from . import native
 from .launches import FLOAT32, Pass, Route
 from .packing import CudaWeights
-from .plan import SEGMENT_COLUMNS
 from .ranking import Ranking
-from .steps import MAX_FUSED_NORM, Elementwise, Map, Product, Row, RowFunction, RowKind, Step, Transposed
+from .steps import SEGMENT_COLUMNS, Elementwise, Map, Product, Row, RowFunction, RowKind, Step, Transposed
 from .structures import Matrix
 from .tables.filters import Condition, Operator, encode_filter
 from .tables.schema import Metric, Rows, Schema
@@ -31,7 +30,7 @@ def load_kernels(device: torch.device) -> None:
         weights = CudaWeights(Weights(zeros.new_zeros(shape, dtype=dtype)), fast, device)
         steps: list[Step] = [Product(0, weights), Transposed(1, weights), Map(2, Elementwise())]
         normed = Product(
-            4, weights, norm=RowFunction(RowKind.RMS_NORM) if shape[1] <= MAX_FUSED_NORM else None
+            4, weights, norm=RowFunction(RowKind.RMS_NORM) if shape[1] <= SEGMENT_COLUMNS else None
         )
         layer, block = (
             Route(steps[:1], shape[1]),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fuseline_kernels import MAX_TOP_K, FusedBlock, FusedLinear
-from fuseline_kernels.steps import MAX_FUSED_NORM
+from fuseline_kernels.steps import SEGMENT_COLUMNS
 from tests.kernels.blocks import assert_near, assert_same_bits, interpret, keep_top_k
 from tests.kernels.promise import CLASSES, assert_keeps_promise
 
@@ -18,7 +18,7 @@ NORMS = [
     "normalize(x)",
 ]
 SMOOTH = [*NORMS, "softmax(x)", "log_softmax(x)"]
-WIDTHS = [1, 2, 33, 1001, 4096, MAX_FUSED_NORM, MAX_FUSED_NORM + 1, 131075]
+WIDTHS = [1, 2, 33, 1001, 4096, SEGMENT_COLUMNS, SEGMENT_COLUMNS + 1, 131075]
 
 
 def make(text, width, device, layers=None):
@@ -53,7 +53,7 @@ def test_a_row_function_agrees_with_float64(device, text, width):
 def test_a_norm_before_a_layer_keeps_the_layers_promise(device, text, width):
     weight = torch.randn(19, width, device=device)
     block, vectors = make(f"layer({text})", width, device, {"layer": FusedLinear(weight)})
-    assert len(block.steps) == 1 + (width > MAX_FUSED_NORM)
+    assert len(block.steps) == 1 + (width > SEGMENT_COLUMNS)
     for rows in batches(width, device):
         x = random_rows(rows, width, device)
         assert_keeps_promise(block(x), interpret(text, x, vectors=vectors), weight)

@@ -28,4 +28,11 @@ __device__ __forceinline__ bool is_aligned_for(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % alignof(Packet) == 0;
 }
 
+template <class T>
+__device__ __forceinline__ T warp_sum(T value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
 }  // namespace fuseline

@@ -12,12 +12,6 @@ constexpr int kBlockWarps = 4;
 constexpr int kWarpRows = 4;
 constexpr int kLoadsInFlight = 4;  // of 16 bytes, for each row and lane
 
-__device__ double warp_sum(double value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
 __device__ void store_result(const Matrix& out, int row, double value) {
   with_elements(out, [&]<class T>(T* data) { data[row] = T(static_cast<float>(value)); });
 }

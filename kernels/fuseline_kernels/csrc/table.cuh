@@ -1,6 +1,7 @@
 // What a table's kernels share: where its vectors lie, and the order of its strings.
 #pragma once
 
+#include "elements.cuh"
 #include "layout.cuh"
 
 namespace fuseline {
@@ -12,11 +13,9 @@ __device__ inline uint8_t* vector_piece(const Table& table, uint8_t* tile, int s
   return tile + column / kPlaneColumns * table.parts * kWholePlaneBytes + weight_piece_offset(slot, column);
 }
 
-template <class T>
-__device__ __forceinline__ T warp_sum(T value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
+// A query takes whole steps, each of two planes.
+__device__ inline int padded_query_width(const Table& table) {
+  return ceil_div(table.planes, 2) * 2 * kPlaneColumns;
 }
 
 // Negative, zero or positive, by their bytes.

@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(32 * kWarps) read_from_slots(const Table table
 
 __global__ void __launch_bounds__(32 * kWarps) split_query(const Table table, const Search s) {
   follow_previous_kernel();
-  const int row = vector_index(), padded_width = ceil_div(table.planes, 2) * 2 * kPlaneColumns;
+  const int row = vector_index(), padded_width = padded_query_width(table);
   if (row >= s.survivors.rows) return;
   const bool l2 = table.metric == Metric::kL2;
   const Summary summary = split_vector(

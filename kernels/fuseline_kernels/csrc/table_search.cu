@@ -38,8 +38,7 @@ __device__ __forceinline__ Key score_pair(const Table& table, const Search& s, i
       passing_rows(table, s.masks, slot / kStripFeatures, query) >> slot % kStripFeatures & 3;
   uint8_t* tile = table.tiles[slot / kTileFeatures];
   const VectorTerms terms[2] = {table.terms[slot], table.terms[slot + 1]};
-  const float* values =
-      s.values + int64_t{query} * (ceil_div(table.planes, 2) * 2 * kPlaneColumns) + 2 * quarter;
+  const float* values = s.values + int64_t{query} * padded_query_width(table) + 2 * quarter;
   double sums[2] = {};
 #pragma unroll 3
   for (int column = lane / 4 * 16; column < table.planes * kPlaneColumns; column += 8 * 16) {

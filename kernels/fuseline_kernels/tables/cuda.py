@@ -10,7 +10,16 @@ from torch import Tensor
 
 from .. import native, structures
 from ..native import Launch
-from ..plan import STRIP_FEATURES, TILE_FEATURES, WORKSPACE_BYTES, Scheme, Shape, ceil_div, round_up
+from ..plan import (
+    KEPT_LAYOUTS,
+    STRIP_FEATURES,
+    TILE_FEATURES,
+    WORKSPACE_BYTES,
+    Scheme,
+    Shape,
+    ceil_div,
+    round_up,
+)
 from ..structures import Matrix, TableRows
 from ..weights import DTYPES
 from .cells import CELL, WORD_BYTES
@@ -18,7 +27,6 @@ from .cuda_search import Batch, SearchLayout, join_filters
 from .schema import Array, FieldType, Metric, Schema
 from .store import Change, Store, as_tensor
 
-_KEPT_LAYOUTS = 1024
 _PASS_QUERIES = 2**14
 # CUDA takes a copy of up to 64 KiB of pageable memory at once, whatever its stream still waits for.
 _JOINED_VECTOR_BYTES = 2**15
@@ -126,7 +134,7 @@ class CudaStore(Store):
             shape = self._shape._replace(out_features=_extent(self.count))
             batch = Batch(shape, len(queries), queries.stride(0), queries.dtype, outputs[0].shape[1], kinds)
             if (layout := self._layouts.get(batch)) is None:
-                if len(self._layouts) >= _KEPT_LAYOUTS:
+                if len(self._layouts) >= KEPT_LAYOUTS:
                     self._layouts.clear()
                 layout = self._layouts[batch] = SearchLayout(batch, self._table, self._gpu, self._hopper)
             layout.run(self.count, queries, uploaded, outputs)
