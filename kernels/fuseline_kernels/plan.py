@@ -29,7 +29,7 @@ _SPAN_STEPS = (2, 256)
 _LONG_LAYER_SPAN_STEPS = 64
 # Hopper's tiles by rows, with each one's time for a step relative to the others. A paired step
 # takes in more bytes for its arithmetic.
-_HOPPER_TILE_COSTS = {256: (4.0, 4.0), 192: (3.02, 3.08), 128: (2.1, 2.3), 64: (1.25, 1.6)}
+_HOPPER_TILE_COSTS = {256: (4.0, 4.0), 192: (3.2, 3.08), 128: (2.05, 2.3), 64: (1.25, 1.6)}
 _TRANSPOSED_WARPS = {True: 8192, False: 512}  # by `few_rows`
 _SCREEN_MMA_ROWS = 32  # up to here, mma.sync screens faster than wgmma
 

@@ -26,7 +26,7 @@ def test_chunks_of_a_large_call_take_other_tiles_and_give_the_same_bits(gpu, pre
     layer = FusedLinear(torch.randn(4096, 4200, device=gpu) / 64, epilogue=EPILOGUE, precision=precision)
     x = torch.randn(4096, 4200, device=gpu)
     whole = layer(x)
-    for rows in (50, 512, 1000, 4096):
+    for rows in (50, 512, 700, 1000, 4096):
         assert torch.equal(torch.cat([layer(chunk, total_rows=len(x)) for chunk in x.split(rows)]), whole)
 
 
