@@ -26,16 +26,16 @@ def build_driver(folder):
     return library
 
 
+def as_tensor(memory, device):
+    interface = memory.__cuda_array_interface__
+    assert (interface["typestr"], interface["data"][1]) == ("|u1", False)
+    array = (ctypes.c_ubyte * interface["shape"][0]).from_address(interface["data"][0])
+    array.owner = memory
+    return torch.frombuffer(array, dtype=torch.uint8)
+
+
 def pretend(patch, library):
     """`patch` is `setattr`, or pytest's."""
-
-    def as_tensor(memory, device):
-        interface = memory.__cuda_array_interface__
-        assert (interface["typestr"], interface["data"][1]) == ("|u1", False)
-        array = (ctypes.c_ubyte * interface["shape"][0]).from_address(interface["data"][0])
-        array.owner = memory
-        return torch.frombuffer(array, dtype=torch.uint8)
-
     patch(_cuda, "LIBRARY", str(library))
     patch(torch, "as_tensor", as_tensor)
     patch(torch.Tensor, "is_cuda", True)

@@ -34,12 +34,14 @@ a GPU's memory runs out while `no-gpu-memory` exists, and is not supported while
 
 import asyncio
 import os
+import runpy
 import signal
 import threading
 import time
 from dataclasses import replace
 from functools import partialmethod
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -48,7 +50,7 @@ from fuseline_kernels.tables.table import Table
 from fuseline_server.__main__ import main
 from fuseline_server.access import Access
 from fuseline_server.catalog import StateFolder
-from fuseline_server.engine import process, runner, supervisor, table_writer, tables
+from fuseline_server.engine import process, regions, runner, supervisor, table_writer, tables
 from fuseline_server.engine.cpu import CpuDevice
 from fuseline_server.engine.cuda import CudaDevice
 from fuseline_server.engine.loader import Loader
@@ -174,7 +176,8 @@ def spawn(*command, real=asyncio.create_subprocess_exec, **options):
 if (FOLDER / "hasty-gateways").exists():
     asyncio.create_subprocess_exec = spawn
 if (FOLDER / _cuda.LIBRARY).exists():
-    _cuda.LIBRARY = str(FOLDER / _cuda.LIBRARY)
+    as_tensor = runpy.run_path(Path(__file__).parents[1] / "client/stand_in_gpu.py")["as_tensor"]
+    _cuda.LIBRARY, regions.torch = str(FOLDER / _cuda.LIBRARY), SimpleNamespace(as_tensor=as_tensor)
     CpuDevice.uuid, CpuDevice.share = (gpu := _cuda.Gpu(0)).uuid, lambda _, size: gpu.create(size)
 if (FOLDER / "impatient").exists():
     runner.STUCK_SECONDS = supervisor.HUNG_SECONDS = 3

@@ -54,7 +54,7 @@ class Engine:
         slots = Slots(device, capacity, models, metrics.histograms.find)
         self.regions = Regions(device, settings.max_shared_memory_bytes)
         self.busy_poll = settings.busy_poll if device.torch_device.type == "cuda" else 0.0
-        self.runner = Runner(device, slots, self.regions.addresses, ledger, self.busy_poll)
+        self.runner = Runner(device, slots, self.regions, ledger, self.busy_poll)
         self.loader = new_loader(device, slots.trim, lose)
         self.calls = ChunkedCalls(metrics, settings.max_queue_calls + _REMEMBERED_CALLS)
         self.tables = Tables(self.loader, metrics, lose, self.runner.is_busy)

@@ -13,6 +13,7 @@ from io import FileIO
 from typing import cast
 
 import numpy as np
+import torch
 
 from fuseline._codec import Array
 from fuseline._cuda import GPU_PAGE_BYTES, GpuMemory
@@ -38,6 +39,8 @@ class Regions:
     def __init__(self, device: Device, quota: int) -> None:
         """`quota` bounds the bytes of all the clients' regions together."""
         self.addresses: dict[int, range] = {}
+        self.on_gpu: dict[int, torch.Tensor] = {}
+        """The bytes of those regions that kernels can use where they lie."""
         self.client_bytes = self.gpu_bytes = self._client_count = 0
         self._device, self._quota = device, quota
         # Each mapping keeps a file descriptor open, and connections need the other half.
@@ -64,7 +67,7 @@ class Regions:
         async with self._turn:
             if (region := self._regions.pop(number, None)) is not None:
                 del self.addresses[number]
-                on_gpu = isinstance(region.memory, GpuMemory)
+                on_gpu = self.on_gpu.pop(number, None) is not None
                 try:
                     await asyncio.to_thread(self._unmap, region)
                 finally:
@@ -94,7 +97,9 @@ class Regions:
         except RuntimeError as error:
             raise Unsupported(f"the server cannot share a GPU's memory: {error}") from None
         self.gpu_bytes += size
-        return self._add(_Region(owner, memory, size), memory.address), file
+        number = self._add(_Region(owner, memory, size), memory.address)
+        self.on_gpu[number] = torch.as_tensor(memory, device=self._device.torch_device)
+        return number, file
 
     def _add(self, region: _Region, address: int) -> int:
         number = next(self._numbers)

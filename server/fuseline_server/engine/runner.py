@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fuseline_server.engine.device import COMPUTED, UPLOADED, Device, is_out_of_memory
+from fuseline_server.engine.regions import Regions
 from fuseline_server.engine.scheduler import Piece, Run, Scheduler
 from fuseline_server.engine.slots import Slot, Slots
 from fuseline_server.ledger import Ledger
@@ -40,9 +41,8 @@ class Connection:
 
 class Runner:
     def __init__(
-        self, device: Device, slots: Slots, regions: dict[int, range], ledger: Ledger, busy_poll: float
+        self, device: Device, slots: Slots, regions: Regions, ledger: Ledger, busy_poll: float
     ) -> None:
-        """`regions` has the addresses of the shared memory that runs may name."""
         self._device, self._slots, self._regions = device, slots, regions
         self._ledger, self._busy_poll = ledger, busy_poll
         self._scheduler = Scheduler(slots.capacity.scratch_bytes, slots.fit)
@@ -183,14 +183,17 @@ class Runner:
             logger.exception("a gateway sent a run that cannot be served")
             connection.unsent += DONE.pack(number, Outcome.FAILED, 0, 0, 0, 0)
             return
-        connection.runs[number] = Run(
-            number, plan, rows, deadline, source, target, filters, connection.finish
-        )
-        self._scheduler.add(connection.runs[number])
+        run = Run(number, plan, rows, deadline, source, target, filters, connection.finish)
+        # Top-k is left out, since its kernels must be able to trust the indices that they have written.
+        if (on_gpu := self._regions.on_gpu) and len(plan.output_dtypes) == 1:
+            with suppress(KeyError):
+                run.on_gpu = on_gpu[source_region][source_offset:], on_gpu[target_region][target_offset:]
+        connection.runs[number] = run
+        self._scheduler.add(run)
 
     def _address(self, region: int, offset: int, size: int) -> int:
         """Raises IndexError unless the bytes lie within their region."""
-        return self._regions[region][offset + size - 1] - (size - 1)
+        return self._regions.addresses[region][offset + size - 1] - (size - 1)
 
     def _send(self) -> bool:
         """Says whether anything is left to send."""

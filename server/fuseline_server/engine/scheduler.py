@@ -6,6 +6,8 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from torch import Tensor
+
 from fuseline_server.messages import Outcome
 from fuseline_server.models.plan import Plan
 
@@ -26,6 +28,8 @@ class Run:
     target: int
     filters: Sequence[bytes]
     finish: Callable[["Run"], object]
+    on_gpu: tuple[Tensor, Tensor] | None = None
+    """The bytes from `source` on and from `target` on, if the kernels may use them where they lie."""
     outcome: Outcome = Outcome.OK
     taken: int = 0
     """The rows that have been put in batches."""

@@ -26,8 +26,8 @@ class _Memory:
     source: torch.Tensor
     target: torch.Tensor
     workspace: torch.Tensor
-    launches: dict[tuple[bytes, int], Callable[..., object]] = field(default_factory=dict)
-    """By plan and rows. Binding one costs more than a small batch does."""
+    launches: dict[tuple[object, ...], Callable[..., object]] = field(default_factory=dict)
+    """By plan, rows and any addresses in place. Binding one costs more than a small batch does."""
 
     def __post_init__(self) -> None:
         self.source_at, self.target_at = self.source.data_ptr(), self.target.data_ptr()
@@ -43,20 +43,25 @@ class Slot:
         self.pieces, self.plan = pieces, pieces[0][0].plan
         self.rows = sum([count for _, _, count in pieces])
         self.scratch_bytes = self.rows * self.plan.scratch_row_bytes
+        self._in_place = pieces[0][0].on_gpu if len(pieces) == 1 else None
+        self._copied = [] if self._in_place else pieces
 
     def compute(self) -> None:
-        """Queue the upload and the kernels. The pieces lie one after another on the device."""
+        """Queue the upload and the kernels. The pieces lie one after another, or a lone one in place."""
         plan, rows, stream = self.plan, self.rows, self.stream
         if self._slots.entered is not stream:
             stream.enter()
             self._slots.entered = stream
         # These are held to the batch's end, since another thread may drop them from their owners.
         self.models = [self._slots.models[number] for number in plan.ids]
-        memory = self.used = self._memory_for(rows * plan.input_row_bytes, rows * plan.output_row_bytes)
-        launch = memory.launches.get((plan.key, rows)) or self._bind(memory)
+        copied = 0 if self._in_place else rows
+        memory = self.used = self._memory_for(copied * plan.input_row_bytes, copied * plan.output_row_bytes)
+        run, first, _ = self.pieces[0]
+        key = (plan.key, rows, run.source, run.target, first) if self._in_place else (plan.key, rows)
+        launch = memory.launches.get(key) or self._bind(memory, key)
         stream.mark(BEGUN)
         address, size = memory.source_at, plan.input_row_bytes
-        for run, first, count in self.pieces:
+        for run, first, count in self._copied:
             stream.copy(address, run.source + first * size, count * size)
             address += count * size
         stream.mark(UPLOADED)
@@ -72,7 +77,7 @@ class Slot:
     def download(self) -> None:
         address, before = self.used.target_at, 0
         for size in self.plan.output_row_sizes:
-            for run, first, count in self.pieces:
+            for run, first, count in self._copied:
                 if not run.outcome:
                     self.stream.copy(run.target + before * run.rows + first * size, address, count * size)
                 address += count * size
@@ -99,10 +104,13 @@ class Slot:
             memory = self.memory = _Memory(source, target, workspace)
         return memory
 
-    def _bind(self, memory: _Memory) -> Callable[..., object]:
-        plan, rows = self.plan, self.rows
-        x = memory.source[: rows * plan.input_row_bytes].view(getattr(torch, plan.input_dtype.name))
-        parts = memory.target[: rows * plan.output_row_bytes].split([rows * n for n in plan.output_row_sizes])
+    def _bind(self, memory: _Memory, key: tuple[object, ...]) -> Callable[..., object]:
+        plan, rows, source, target = self.plan, self.rows, memory.source, memory.target
+        if self._in_place:
+            (source, target), first = self._in_place, self.pieces[0][1]
+            source, target = source[first * plan.input_row_bytes :], target[first * plan.output_row_bytes :]
+        x = source[: rows * plan.input_row_bytes].view(getattr(torch, plan.input_dtype.name))
+        parts = target[: rows * plan.output_row_bytes].split([rows * n for n in plan.output_row_sizes])
         outputs = [
             part.view(getattr(torch, dtype.name)).view(rows, -1)
             for part, dtype in zip(parts, plan.output_dtypes, strict=True)
@@ -112,7 +120,7 @@ class Slot:
         launch = bind_chain(
             self.models, plan.operation, x.view(rows, -1), outputs, memory.workspace, plan.few
         )
-        return memory.launches.setdefault((plan.key, rows), launch)
+        return memory.launches.setdefault(key, launch)
 
 
 class Slots:
@@ -152,7 +160,7 @@ class Slots:
         self.busy.remove(slot)
         self._free[slot.plan.quick].append(slot)
         self.room.add(slot.plan.quick)
-        for name in ("models", "used", "pieces"):
+        for name in ("models", "used", "pieces", "_copied", "_in_place"):
             vars(slot).pop(name, None)
 
     def trim(self) -> None:
