@@ -48,6 +48,8 @@ def slow_copies(x: Any, out: Any) -> Callable[[Work], Work] | None:
         stream = cuda.current_stream(on_gpu[0])
 
         def on_callers_stream(work: Work) -> Any:
+            if cuda.current_stream(on_gpu[0]) == stream:  # asking costs far less than entering it
+                return work()
             with cuda.stream(stream):
                 return work()
 

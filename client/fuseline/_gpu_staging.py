@@ -65,6 +65,7 @@ class Staging:
         self._output_at = _output_at(self._input_bytes)
 
     def ask_for_block(self, then: Grant) -> None:
+        self.transport.announce_call()
         self.transport.regions.take_gpu_block(self._output_at + self._output_bytes, self._gpu, then)
 
     def accept(self, block: Region | FuselineError) -> bool:

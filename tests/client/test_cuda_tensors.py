@@ -19,7 +19,7 @@ from fuseline.torch import RemoteLinear
 from fuseline.v1 import fuseline_pb2 as pb
 from tests.client import stand_in_gpu
 from tests.client.kit import IN, LARGE, MEDIUM, OUT, SMALL, W, assert_same, fails, fc, put_fc
-from tests.client.peers import SocketPeer
+from tests.client.peers import SocketPeer, dense
 from tests.client.stand_in_gpu import DEVICE, REAL
 from tests.harness import ROOT, open_paths, server_environment, stopped, wait_until
 from tests.server.faults import FaultyServer
@@ -236,6 +236,23 @@ def test_a_lone_caller_keeps_one_block_that_grows_and_goes_only_when_idle(neighb
         wait_until_freed(neighbour)
 
 
+def test_an_announced_call_gets_one_reply_and_one_that_never_comes_leaves_the_server_idle(neighbour):
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in neighbour.family())
+
+    def is_idle():
+        before = cpu_seconds()
+        time.sleep(0.5)
+        return cpu_seconds() - before < 0.1
+
+    with SocketPeer(neighbour) as peer:
+        peer.send(expect_call=True)
+        code, y = peer.ask(dense(1), (x := integers(1, IN)).tobytes())
+        assert (code, y.tolist()) == ("OK", fc(x)[0].tolist())
+        peer.send(expect_call=True)
+        wait_until(is_idle, what="the server to stop polling")
+
+
 def test_a_server_on_another_gpu_is_not_asked_for_memory(client, neighbour, downloads, monkeypatch):
     monkeypatch.setattr(_gpu_staging._gpu(0), "uuid", bytes(16))
     check(client.dense("fc", x := rows(MEDIUM, IN)), x)
@@ -389,6 +406,27 @@ def test_a_region_on_the_gpu_starts_as_zeros_and_keeps_to_the_limits(neighbour):
         memory.unmap()
 
 
+@pytest.mark.parametrize("count", [SMALL, MEDIUM, 70_001])
+def test_spans_may_lie_anywhere_in_a_region_and_nothing_beside_them_changes(neighbour, count):
+    with SocketPeer(neighbour) as peer:
+        peer.send(allocate=[pb.Allocation(id=1, size=64 * MIB, on_gpu=True)])
+        assert peer.answers(1)[1][0] == "OK"
+        memory = _cuda.Gpu(0).open(peer.descriptors[0], 64 * MIB)
+        words = torch.as_tensor(memory, device=DEVICE).view(torch.float32)
+        for source, target in ((0, 4 * MIB), (1, 4 * MIB), (1, 4 * MIB + 3), (8 * MIB + 2, 1)):
+            x = rows(count, IN, seed=source + target)
+            words.fill_(-1)[source : source + count * IN] = x.flatten()
+            wanted = words.cpu().numpy().copy()
+            wanted[target : target + count * OUT] = fc(x.cpu().numpy()).ravel()
+            spans = {
+                "input": pb.Span(region=1, offset=4 * source, size=4 * count * IN),
+                "output": pb.Span(region=1, offset=4 * target, size=4 * count * OUT),
+            }
+            assert peer.ask(dense(2, count, **spans))[0] == "OK"
+            assert np.array_equal(words.cpu().numpy(), wanted)
+        memory.unmap()
+
+
 @pytest.mark.skipif(REAL, reason="the shared server has the GPU")
 def test_a_server_on_the_cpu_names_no_gpu_and_grants_none(server, layer, downloads):
     with SocketPeer(server) as peer:
@@ -403,15 +441,15 @@ def test_a_server_on_the_cpu_names_no_gpu_and_grants_none(server, layer, downloa
 @pytest.mark.gpu
 def test_a_call_is_ordered_with_the_callers_stream(neighbour, downloads):
     blocking, waiting = Client(neighbour.address), AsyncClient(neighbour.address)
-    for dense in (lambda x: blocking.dense("fc", x), lambda x: asyncio.run(waiting.dense("fc", x))):
+    for call in (lambda x: blocking.dense("fc", x), lambda x: asyncio.run(waiting.dense("fc", x))):
         wanted, x = rows(LARGE, IN), torch.zeros(LARGE, IN, device=DEVICE)
         torch.cuda.synchronize()
         with torch.cuda.stream(side := torch.cuda.Stream()):
-            dense(x).clone()  # connecting and allocating might wait for the stream by chance
+            call(x).clone()  # connecting and allocating might wait for the stream by chance
             torch.cuda._sleep(2 * 10**9)  # about a second, in which the rows are still zeros
             x.copy_(wanted)
             assert not side.query()
-            y = dense(x).clone()
+            y = call(x).clone()
             x.zero_()
         side.synchronize()
         check(y, wanted)

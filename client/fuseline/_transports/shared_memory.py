@@ -22,7 +22,7 @@ from fuseline.v1 import fuseline_pb2 as pb
 SPANS_BYTES = 80
 """The most that two spans add to a Call."""
 _CONNECT_SECONDS = 2.0
-_IDLE_SECONDS, _LISTEN_MILLISECONDS = 5, 2
+_IDLE_SECONDS, _LISTEN_MILLISECONDS = 5, 10
 _GREETING_BYTES = 4096
 _SMALLEST_CHUNK_BYTES = 4 << 20
 # By whether the rows are staged: the largest chunk, and how many are in flight.
@@ -87,6 +87,12 @@ class SharedMemoryTransport(Transport):
         else:
             super().send(chunk)
 
+    def announce_call(self) -> None:
+        """Has a server that may be asleep wake up, while the call is still being made ready."""
+        if not self._unanswered:
+            self._unsent.append(pb.StreamRequest(expect_call=True).SerializeToString)
+            self.flush()
+
     def flush_and_listen(self) -> None:
         """A lone caller reads its own reply, since waking a second thread is a fifth of its call's time."""
         if len(self._unanswered) != 1 or self.holders:
@@ -95,8 +101,10 @@ class SharedMemoryTransport(Transport):
             self._poller.modify(self._socket, 0)
             self.flush()
             (listener := select.poll()).register(self._socket, select.POLLIN)
+            deadline = min([chunk.deadline for chunk in self._unanswered.copy().values()], default=0)
+            milliseconds = min(_LISTEN_MILLISECONDS, max(1000 * (deadline - time.monotonic()), 0))
             # Never another call's reply, which a KeyboardInterrupt here would lose.
-            if listener.poll(_LISTEN_MILLISECONDS) and len(self._unanswered) == 1:
+            if listener.poll(milliseconds) and len(self._unanswered) == 1:
                 self._read_packet()
             self._poller.modify(self._socket, select.EPOLLIN)
         except BaseException as error:

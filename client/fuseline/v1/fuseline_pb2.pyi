@@ -631,7 +631,7 @@ class Allocation(_message.Message):
     def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., on_gpu: _Optional[bool] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("payload", "calls", "cancel", "ticket", "allocate", "release", "pieced_bytes")
+    __slots__ = ("payload", "calls", "cancel", "ticket", "allocate", "release", "pieced_bytes", "expect_call")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
@@ -639,6 +639,7 @@ class StreamRequest(_message.Message):
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     PIECED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXPECT_CALL_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     calls: _containers.RepeatedCompositeFieldContainer[Call]
     cancel: _containers.RepeatedScalarFieldContainer[int]
@@ -646,7 +647,8 @@ class StreamRequest(_message.Message):
     allocate: _containers.RepeatedCompositeFieldContainer[Allocation]
     release: _containers.RepeatedScalarFieldContainer[int]
     pieced_bytes: int
-    def __init__(self, payload: _Optional[bytes] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., allocate: _Optional[_Iterable[_Union[Allocation, _Mapping]]] = ..., release: _Optional[_Iterable[int]] = ..., pieced_bytes: _Optional[int] = ...) -> None: ...
+    expect_call: bool
+    def __init__(self, payload: _Optional[bytes] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., allocate: _Optional[_Iterable[_Union[Allocation, _Mapping]]] = ..., release: _Optional[_Iterable[int]] = ..., pieced_bytes: _Optional[int] = ..., expect_call: _Optional[bool] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "code", "message", "versions", "columns", "payload_bytes", "inner_row_bytes", "string_ids", "request_id")

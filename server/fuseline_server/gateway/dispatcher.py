@@ -20,6 +20,8 @@ from fuseline_server.tasks import in_background
 _JOINED_BYTES, _JOINED_FILTER_BYTES = 1 << 20, 16 << 10
 # Stands for rows that are in their run's buffer. Their message may be far larger than what was charged.
 _COPIED = memoryview(b"")
+# A gateway that is awake for a lone call stays so for this much longer, while the engine has that call.
+_AWAITED_SECONDS = 0.02
 
 
 class Span(NamedTuple):
@@ -101,7 +103,7 @@ class Dispatcher(asyncio.Protocol):
         self._waiting.setdefault(plan, []).append(job)
 
     def expect(self) -> None:
-        """A lone call is being read. Wake the engine meanwhile."""
+        """A lone call is on its way. Wake the engine meanwhile."""
         if self._stay_awake():
             self._engine.write(bytes(RUN.size))
 
@@ -263,7 +265,8 @@ class Dispatcher(asyncio.Protocol):
         return True
 
     def _poll(self) -> None:
-        if time.monotonic() < self._awake_until and sum(self.gateway.ledger.calls) <= 1:
+        until = self._awake_until + bool(self._runs) * _AWAITED_SECONDS
+        if time.monotonic() < until and sum(self.gateway.ledger.calls) <= 1:
             self._loop.call_soon(self._poll)
         else:
             self._awake_until = 0.0

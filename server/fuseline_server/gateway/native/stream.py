@@ -133,6 +133,8 @@ class Stream:
         for number in message.cancel:
             if number in self.calls:
                 self.calls[number].cancel()
+        if message.expect_call:
+            self._dispatcher.expect()
         return message
 
     def reply(self, number: int, scope: CallScope, job: Job | None = None) -> None:
