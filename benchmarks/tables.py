@@ -3,8 +3,8 @@
     python benchmarks/tables.py [--rows 1048576 10485760] [--only callers writes] [--json FILE]
 
 One table is loaded for each size, with a state folder, and every measurement uses it. The largest default
-size takes 30 GiB of this process, of the GPU and of the disk. Exits 1 if recall is not 1, near ties aside.
-Host memory is the growth of the server's private pages, which without a GPU hold the rows too.
+size takes 30 GiB of this process, and 34 of the GPU and of the disk. Exits 1 if recall is not 1, near ties
+aside. Host memory is the growth of the server's private pages, which without a GPU hold the rows too.
 """
 
 import argparse
@@ -150,7 +150,7 @@ class Bench:
         if "recall" in only:  # first, since the writes change the rows
             self.recall(matrix)
         if "upsert" in only:
-            self.upsert(rows)
+            self.upsert(matrix)
         if self._searchers:
             self.rates(rows, [part for part in ("callers", "writes") if part in only])
         self.client.delete_layer("docs")
@@ -164,9 +164,8 @@ class Bench:
             if restarts:
                 self.report(rows, layer_restart_s=(layer_restart := self.restart()))
             self.client.delete_layer("layer")
-        ids, before = np.arange(rows), private_bytes(self.server.family())
-        self.client.create_table("docs", matrix.shape[1], fields={"tenant": int})
-        load = timed(lambda: self.client.upsert("docs", ids, matrix, {"tenant": ids % TENANTS}))
+        before = private_bytes(self.server.family())
+        load = self._fill("docs", matrix)
         self.report(rows, load_s=load, **({"load_over_layer": load / put} if compare else {}))
         self.report(rows, host_bytes_a_row_after_load=(private_bytes(self.server.family()) - before) / rows)
         if restarts:
@@ -203,20 +202,25 @@ class Bench:
             recalls[name] = float(np.mean(hits)) / K
         self.report(len(matrix), **recalls)
 
-    def upsert(self, rows: int) -> None:
-        """The median, of new rows and replaced ones in turn."""
-        vectors, times = random_rows(1024, self.options.width, 2), []
-        end = time.monotonic() + self.options.seconds / 2
-        while time.monotonic() < end or len(times) < 20:
-            turn = len(times)
-            row = turn * 7919 % rows if turn % 2 else rows + turn
-            vector, fields = vectors[None, turn % len(vectors)], {"tenant": [row % TENANTS]}
-            times.append(1e3 * timed(partial(self.client.upsert, "docs", [row], vector, fields)))
-        self.client.delete_rows("docs", range(rows, rows + len(times)))
-        first = next((each["upsert_ms"] for each in self.figures.values() if "upsert_ms" in each), None)
-        median = statistics.median(times)
-        ratio = {} if first is None else {"upsert_over_first_size": median / first}
-        self.report(rows, upsert_ms=median, upsert_p99_ms=float(np.percentile(times, 99)), **ratio)
+    def upsert(self, matrix: Array) -> None:
+        """Medians, of new rows and replaced ones. A table of the first size takes turns, for the ratio."""
+        sizes = {"docs": len(matrix)}
+        if len(matrix) > (first := self.options.rows[0]):
+            sizes["first"] = first
+            self._fill("first", matrix[:first])
+        vectors, times = random_rows(1024, self.options.width, 2), {name: list[float]() for name in sizes}
+        end = time.monotonic() + self.options.seconds
+        while (turn := len(times["docs"])) < 20 or time.monotonic() < end:
+            for name, rows in sizes.items():
+                row = turn * 7919 % rows if turn % 2 else rows + turn
+                vector, fields = vectors[None, turn % len(vectors)], {"tenant": [row % TENANTS]}
+                times[name].append(1e3 * timed(partial(self.client.upsert, name, [row], vector, fields)))
+        rows, median = len(matrix), statistics.median(times["docs"])
+        self.client.delete_rows("docs", range(rows, rows + turn))
+        self.report(rows, upsert_ms=median, upsert_p99_ms=float(np.percentile(times["docs"], 99)))
+        if "first" in sizes:
+            self.client.delete_layer("first")
+            self.report(rows, upsert_over_first_size=median / statistics.median(times["first"]))
 
     def rates(self, rows: int, parts: Sequence[str]) -> None:
         """Each kind of round lies between two plain ones, whose mean it is compared with."""
@@ -236,6 +240,12 @@ class Bench:
                 )
         for child in self._searchers:
             child.send(None)
+
+    def _fill(self, name: str, matrix: Array) -> float:
+        """Makes a table, and returns the seconds that its rows took."""
+        ids = np.arange(len(matrix))
+        self.client.create_table(name, matrix.shape[1], fields={"tenant": int})
+        return timed(lambda: self.client.upsert(name, ids, matrix, {"tenant": ids % TENANTS}))
 
     def _round(self, rows: int, kind: str, seconds: float) -> tuple[float, float]:
         """The searches and the upserts a second."""
@@ -269,6 +279,7 @@ def main() -> str | int:
     options = parser.parse_args()
     if min(options.rows) < K * TENANTS or options.processes > options.callers:
         parser.error(f"expected at least {K * TENANTS} rows, and a caller for each process")
+    options.rows = sorted(options.rows)
     start_fork_server()
     with ExitStack() as stack, ThreadPoolExecutor(1) as maker:
         matrix = maker.submit(make_matrix, max(options.rows), options.width)
