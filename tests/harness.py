@@ -76,6 +76,10 @@ def private_bytes(processes):
     return sum(memory.rss - memory.shared for memory in (process.memory_info() for process in processes))
 
 
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
 def descriptors(processes):
     return sum(process.num_fds() for process in processes)
 

@@ -236,23 +236,6 @@ def test_a_lone_caller_keeps_one_block_that_grows_and_goes_only_when_idle(neighb
         wait_until_freed(neighbour)
 
 
-def test_an_announced_call_gets_one_reply_and_one_that_never_comes_leaves_the_server_idle(neighbour):
-    def cpu_seconds():
-        return sum(sum(process.cpu_times()[:2]) for process in neighbour.family())
-
-    def is_idle():
-        before = cpu_seconds()
-        time.sleep(0.5)
-        return cpu_seconds() - before < 0.1
-
-    with SocketPeer(neighbour) as peer:
-        peer.send(expect_call=True)
-        code, y = peer.ask(dense(1), (x := integers(1, IN)).tobytes())
-        assert (code, y.tolist()) == ("OK", fc(x)[0].tolist())
-        peer.send(expect_call=True)
-        wait_until(is_idle, what="the server to stop polling")
-
-
 def test_a_server_on_another_gpu_is_not_asked_for_memory(client, neighbour, downloads, monkeypatch):
     monkeypatch.setattr(_gpu_staging._gpu(0), "uuid", bytes(16))
     check(client.dense("fc", x := rows(MEDIUM, IN)), x)

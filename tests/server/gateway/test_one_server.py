@@ -13,7 +13,15 @@ from fuseline_server import port
 from fuseline_server.errors import StartupError
 from tests.client.kit import IN, W, assert_same
 from tests.client.peers import GrpcPeer, SocketPeer, dense
-from tests.harness import descriptors, private_bytes, resident_bytes, run_server, stopped, wait_until
+from tests.harness import (
+    cpu_seconds,
+    descriptors,
+    private_bytes,
+    resident_bytes,
+    run_server,
+    stopped,
+    wait_until,
+)
 from tests.server.stubs import Stubs, integers, output, refused, unique_name, upload_messages
 from tests.server.tables.kit import RemoteTable, as_dictionary, ids_of
 
@@ -143,13 +151,13 @@ def test_nor_can_one_that_starts_while_no_gateway_listens():
 
 def test_the_process_metrics_cover_every_process(server):
     def agree():
-        cpu_seconds = sum(sum(process.cpu_times()[:2]) for process in family)
+        used = cpu_seconds(family)
         reported = {sample.name: sample.value for sample in server.samples()}
         # Each margin is well below one gateway's share.
         return (
             abs(reported["process_resident_memory_bytes"] - resident_bytes(family)) < 8 * MIB
             and abs(reported["process_open_fds"] - descriptors(family)) < 5
-            and reported["process_cpu_seconds_total"] >= cpu_seconds - 0.01
+            and reported["process_cpu_seconds_total"] >= used - 0.01
             and abs(reported["process_start_time_seconds"] - family[0].create_time()) < 5
         )
 
@@ -159,16 +167,28 @@ def test_the_process_metrics_cover_every_process(server):
 
 
 def test_an_idle_server_uses_next_to_no_cpu_time(server, each):
-    def cpu_seconds():
-        return sum(sum(process.cpu_times()[:2]) for process in family)
-
     family, name = server.family(), each[0].new_layer(W)
     with GrpcPeer(server, each[0]) as remote, SocketPeer(server) as local:
         for peer in (remote, local):
             peer.ask(dense(1, layer=name), X.tobytes())
-        before = cpu_seconds()
+        before = cpu_seconds(family)
         time.sleep(1.5)
-        assert cpu_seconds() - before < 0.1
+        assert cpu_seconds(family) - before < 0.1
+
+
+def test_an_announced_call_gets_one_reply_and_one_that_never_comes_leaves_the_server_idle(server, each):
+    def is_idle():
+        before = cpu_seconds(family)
+        time.sleep(0.5)
+        return cpu_seconds(family) - before < 0.1
+
+    family, name = server.family(), each[0].new_layer(W)
+    with SocketPeer(server) as peer:
+        peer.send(expect_call=True)
+        code, y = peer.ask(dense(1, layer=name), X.tobytes())
+        assert (code, y.tolist()) == ("OK", (W @ X).tolist())
+        peer.send(expect_call=True)
+        wait_until(is_idle, what="the server to stop polling")
 
 
 def test_table_calls_and_uploads_fail_too_when_the_engine_is_silent(server, each):
