@@ -104,6 +104,15 @@ def test_random_changes_and_filters_agree_with_a_dictionary(device, id_type, met
             assert list(zip(-sign * scores[i], found[i], strict=True)) == best
 
 
+def test_a_long_list_of_strings_matches_in_any_order(device):
+    names = [*SAME_CRC, *(f"name-{i}" for i in range(0, 60_000, 100))]
+    table = make_table(device, np.ones((len(names), 1), np.float32), fields={"name": names})
+    wanted = [SAME_CRC[0], *(f"name-{i}" for i in range(40_000)), SAME_CRC[1], "name-0"]
+    encoded = where(table, ("name", "$in", wanted))
+    assert sorted(table.ids(encoded)) == list(range(402))
+    assert encoded == where(table, ("name", "$in", wanted[-2::-1]))
+
+
 def test_empty_strings_and_lists_take_no_heap_and_come_back(device):
     table = Table(Schema(1, fields={"name": FieldType.STR, "tags": FieldType.STR_LIST}), device)
     write(table, Rows([0], np.ones((1, 1), np.float32), {"name": ["a"], "tags": [["b"]]}))

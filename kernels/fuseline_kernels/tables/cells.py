@@ -10,6 +10,7 @@ Every value is a cell of 16 bytes. What does not fit there lies in a heap of 8-b
 | a list   | the words that it takes      | in cells | its cells, with `start` from there; their text |
 """
 
+import heapq
 import struct
 from collections.abc import Sequence
 from itertools import chain
@@ -21,11 +22,12 @@ import numpy as np
 from .schema import Array, FieldType
 
 CELL = np.dtype([("key", "<i8"), ("start", "<i4"), ("length", "<i4")])
-_CELL, _NUMBER = struct.Struct("<qii"), struct.Struct("<q8x")
+_CELL = struct.Struct("<qii")
 WORD_BYTES = 8
 CELL_WORDS = CELL.itemsize // WORD_BYTES
 MAX_HEAP_WORDS = 2**31 - 1
 IN_HEAP = (FieldType.STR, FieldType.STR_LIST)
+_RUN_STRINGS = 1 << 14
 
 
 class Encoded(NamedTuple):
@@ -54,16 +56,23 @@ def encode(kind: FieldType, values: Sequence[Any]) -> Encoded:
 def encode_ascending(kind: FieldType, values: Sequence[Any]) -> tuple[bytes, bytes]:
     """A filter's values: their cells, by key and then by their bytes, and their heap.
 
-    Most filters have one value, for which NumPy's calls would cost as much as the rest of a search's.
+    One call of `sorted` on a million values would hold the GIL for a second or more. So NumPy sorts the
+    numbers, and strings are sorted in runs.
     """
     if kind not in IN_HEAP:
-        keys = encode(kind, values).cells["key"].tolist() if kind is FieldType.FLOAT else values
-        return b"".join(map(_NUMBER.pack, sorted(keys))), b""
-    cells, heap = [], bytearray()
-    for string in sorted(map(str.encode, set(values))):
-        cells.append((crc32(string), len(heap) // WORD_BYTES, len(string)))
-        heap += string + bytes(-len(string) % WORD_BYTES)
-    return b"".join([_CELL.pack(*cell) for cell in sorted(cells)]), bytes(heap)
+        numbers = encode(kind, values).cells
+        numbers["key"].sort()
+        return numbers.tobytes(), b""
+    runs, cells, heap, last = [], bytearray(), bytearray(), b""
+    for start in range(0, len(values), _RUN_STRINGS):
+        strings = map(str.encode, values[start : start + _RUN_STRINGS])
+        runs.append(sorted([crc32(string).to_bytes(4) + string for string in strings]))
+    for keyed in heapq.merge(*runs):
+        if keyed != last:
+            string, last = keyed[4:], keyed
+            cells += _CELL.pack(int.from_bytes(keyed[:4]), len(heap) // WORD_BYTES, len(string))
+            heap += string + bytes(-len(string) % WORD_BYTES)
+    return bytes(cells), bytes(heap)
 
 
 def decode(kind: FieldType, cells: Array, heap: bytes | memoryview) -> list[Any]:
