@@ -193,7 +193,13 @@ def test_tables_and_layers_do_not_stand_in_for_each_other(stubs):
     with refused(PRECONDITION, "is a table, and a block calls only layers"):
         stubs.put_block("calls.a.table", "f(x)", {"f": table.name})
     stubs.delete(table.name)
-    for other, code, phrase in ((layer, PRECONDITION, "not a table"), (table, "NOT_FOUND", "no table")):
+    nameless = RemoteTable(stubs)
+    nameless.name = ""
+    for other, code, phrase in (
+        (layer, PRECONDITION, "not a table"),
+        (table, "NOT_FOUND", "no table"),
+        (nameless, "INVALID_ARGUMENT", "expected the name of a table"),
+    ):
         for call, *arguments in [
             (other.upsert, [1], integers(1, 2)),
             (other.delete, [1]),

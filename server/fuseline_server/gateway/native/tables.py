@@ -13,22 +13,15 @@ from fuseline import _codec as codec
 from fuseline import _framing as framing
 from fuseline.v1 import fuseline_pb2 as pb
 from fuseline_kernels.tables.schema import Array, FieldType, Metric, Schema
-from fuseline_server.errors import (
-    InvalidRequest,
-    LayerNotFound,
-    LayerReadOnly,
-    LimitExceeded,
-    TableRetired,
-    WrongKind,
-)
+from fuseline_server.errors import InvalidRequest, LayerReadOnly, LimitExceeded, TableRetired, WrongKind
 from fuseline_server.gateway.arrays import MAX_VALUES, REPLY_ROOM, decode
 from fuseline_server.gateway.buffers import Buffer
 from fuseline_server.gateway.native.describe import describe
 from fuseline_server.gateway.native.filters import read_filter
 from fuseline_server.gateway.native.wire import parse_around
 from fuseline_server.gateway.rpc import Rpc, parse
-from fuseline_server.models.model import ModelInfo, Origin
-from fuseline_server.names import check_name, quote
+from fuseline_server.models.model import Kind, ModelInfo, Origin
+from fuseline_server.names import check_name
 from fuseline_server.tables import writes
 from fuseline_server.tables.columns import read_fields, read_ids
 from fuseline_server.tables.rows import round_vectors, shaped_vectors, vector_bytes, vectors_in
@@ -78,9 +71,7 @@ class _TableCall:
         """
         self.rpc.layer, catalog = name, self.rpc.gateway.catalog
         while True:
-            if name not in catalog.served:
-                raise LayerNotFound(f"no table is named {quote(name)}")
-            (info,) = catalog.find([name], versions)
+            (info,) = catalog.find([name], versions, subject=Kind.TABLE)
             if info.schema is None:
                 raise WrongKind(f"'{name}' is a {info.kind}, not a table")
             if changes and info.origin is not Origin.UPLOAD:
