@@ -11,6 +11,7 @@ from fuseline_server.catalog import StateFolder
 from tests.harness import run_server, wait_until
 from tests.server.faults import FaultyServer
 from tests.server.stubs import Stubs, integers, refused, upload_messages
+from tests.server.tables.kit import RemoteTable
 from tests.server.transports import TRANSPORTS, Caller
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +47,34 @@ def test_a_full_gpu_refuses_an_upload_and_runs_calls_in_smaller_batches(tmp_path
         chain = [stubs.new_layer(np.sign(up)), stubs.new_layer(np.sign(down))]
         np.testing.assert_array_equal(stubs.dense(chain, x), x @ (np.sign(down) @ np.sign(up)).T)
         assert "a batch ran out of memory" in server.log
+
+
+def test_a_full_gpu_refuses_a_write_and_leaves_the_table_as_it_was(tmp_path):
+    flags, vectors = ("--state-dir", tmp_path / "state"), integers(2048, 1024)
+
+    def start_filling(batch):
+        ids = range(batch * len(vectors), (batch + 1) * len(vectors))
+        # Row 0 is replaced too, so half a write would show.
+        return table.start_upsert([0, *ids[1:]], vectors + batch, {"text": [str(batch)] * len(ids)})
+
+    with FaultyServer(tmp_path, *flags) as server, Stubs(server.address) as stubs:
+        with server.switch("small-gpu"):
+            stubs.new_layer(W)
+        table = RemoteTable(stubs, fields={"text": "str"}).create(1024)
+        # Sixteen of these would take all the 128 MiB.
+        for batch in range(16):
+            if (call := start_filling(batch)).exception():
+                break
+        with refused("RESOURCE_EXHAUSTED", "out of memory", "nothing was changed"):
+            call.result()
+        count = 1 + batch * (len(vectors) - 1)
+        first = {0: ((vectors[0] + batch - 1).tolist(), {"text": str(batch - 1)})}
+        assert (table.count(), table.get([0])) == (count, first)
+        freed = table.delete(range(1, 3 * len(vectors)))
+        table.upsert(range(1, 1 + len(vectors)), vectors)
+    with FaultyServer(tmp_path, *flags) as server, Stubs(server.address) as stubs:
+        table.stubs = stubs
+        assert (table.count(), table.get([0])) == (count - freed + len(vectors), first)
 
 
 def test_a_layer_that_fits_is_not_refused_for_memory_that_was_only_borrowed(tmp_path):
