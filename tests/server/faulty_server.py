@@ -22,6 +22,7 @@ While `small-gpu` exists, preparing a layer leaves torch 128 MiB of the GPU, for
 really runs out, and other processes do not. `modest-gpu` leaves 1 GiB.
 An upload that has been written to the state folder waits before its commit while `slow-store` exists.
 A table's change waits while `slow-write` exists, and while `no-memory` does, runs out of memory above 2 rows.
+Tidying a table that has rows waits while `slow-tidy` exists, and the end of a swap while `slow-switch` does.
 Each step that changes a table's files takes one from the number in `fuse`, and the engine is killed at zero.
 Only the steps of a compaction count in `compaction-fuse`. If `small-files` exists at the start, a few hundred
 bytes count as large.
@@ -125,6 +126,18 @@ def change(table, rows, *deleted, real=Table.change):
     return real(table, rows, *deleted)
 
 
+def tidy(compactor, dead_rows, live_bytes, real=compaction.Compactor.tidy):
+    if live_bytes:
+        wait_at("slow-tidy")
+    return real(compactor, dead_rows, live_bytes)
+
+
+async def broadcast(owner, name, *arguments, real=supervisor.Supervisor.broadcast):
+    await real(owner, name, *arguments)
+    if name == "switch":
+        await asyncio.to_thread(wait_at, "slow-switch")
+
+
 def burn():
     fuse = FOLDER / ("compaction-fuse" if "compactor" in threading.current_thread().name else "fuse")
     if fuse.exists():
@@ -185,7 +198,7 @@ if (FOLDER / "small-files").exists():
     store.FILE_BYTES, store.LARGE_BYTES, table_writer._GROUP_BYTES = 128, 512, 1024
     compaction.SLACK_BYTES, compaction.SLACK_RECORDS, compaction.MERGED_BYTES = 0, 4, 2048
     tables.TIDY_SECONDS = 0.01
-Table.change = change
+Table.change, compaction.Compactor.tidy, supervisor.Supervisor.broadcast = change, tidy, broadcast
 for owner, name in ((store.TableStore, "_commit"), (store.TableStore, "replace"), (records, "write_file")):
     setattr(owner, name, fused(getattr(owner, name)))
 process.serve = serve

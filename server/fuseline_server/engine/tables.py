@@ -143,7 +143,8 @@ class Tables:
                 logger.warning("a table's files could not be compacted", extra=fields)
                 untidy.set()
                 await asyncio.sleep(_RETRY_SECONDS)
-            self._measure(writer)
+            async with writer.paused():  # or these figures might overwrite those of the table's successor
+                self._measure(writer)
             await asyncio.sleep(TIDY_SECONDS)
 
     async def _read(self, number: int, read: Callable[[AnyTable], T]) -> T:

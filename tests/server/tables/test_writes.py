@@ -234,6 +234,19 @@ def test_room_comes_back_in_the_background(server, stubs, state):
     assert table.contents() == as_dictionary(range(10), vectors[:10])
 
 
+def test_a_table_replaced_while_it_is_tidied_leaves_the_metrics_to_its_successor(server, stubs):
+    table = RemoteTable(stubs).create(2)
+    with ThreadPoolExecutor(1) as thread, server.switch("slow-switch"):
+        with server.switch("slow-tidy"):
+            table.upsert([1, 2, 3], integers(3, 2))
+            server.wait_until_held()
+            replaced = thread.submit(table.create, 2, replace=True)
+            wait_until(lambda: server.metric("fuseline_table_rows", layer=table.name) == 0)
+        time.sleep(0.2)  # the tidying ends, with nothing to show for it
+    replaced.result()
+    assert server.metric("fuseline_table_rows", layer=table.name) == 0
+
+
 @pytest.mark.parametrize("change", ["delete", "replace"])
 def test_the_room_of_a_few_long_strings_comes_back(server, stubs, change):
     table, vectors = RemoteTable(stubs, fields={"text": "str"}).create(2), integers(1000, 2)
