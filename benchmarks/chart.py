@@ -27,7 +27,7 @@ def main() -> None:
         axes.text(1.05 * max(ratio, 1), row, f"{figure} \N{MULTIPLICATION SIGN} {peer}", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlim=(0.85 * min(ratios), 8 * max(ratios)))
-    axes.set_xlabel("Fuseline's speed over the peer's, on an H100. Left of 1, the peer is faster.")
+    axes.set_xlabel("Fuseline's speed over the peer's, on an H100 or H200. Left of 1, the peer is faster.")
     axes.set_xticks(TICKS, map(str, TICKS))
     axes.minorticks_off()
     axes.invert_yaxis()
