@@ -8,8 +8,9 @@ import pytest
 from tests import needs
 from tests.weight_files import random
 
-# Two hundred requests, in place of windows of time that must agree with one another.
-_BOUNDED = ("--request-count", "200")
+# Three windows of at least 50 requests, which need not agree with one another.
+# --request-count can hang: see docs/reference/open-inference.md.
+_WINDOWS = ("--measurement-mode", "count_windows", "--stability-percentage", "1000000")
 
 
 @pytest.mark.parametrize(
@@ -38,14 +39,16 @@ def test_perf_analyzer_measures_a_layer(server, client, name, rows, flags):
         layer,
         "-b",
         str(rows),
-        *_BOUNDED,
+        *_WINDOWS,
         *flags,
     ]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"Request count: 200\s+Throughput: [\d.]+ infer/sec", result.stdout), result.stdout
+    report = re.search(r"Request count: (\d+)\s+Throughput: [\d.]+ infer/sec", result.stdout)
+    assert report, result.stdout
 
     labels = {"method": "DenseLayer", "layer": layer}
-    assert server.metric("fuseline_requests_total", **labels) == 200
-    assert server.metric("fuseline_requests_total", code="OK", **labels) == 200
-    assert server.metric("fuseline_batch_rows_sum", layer=layer) == 200 * rows
+    served = server.metric("fuseline_requests_total", **labels)
+    assert served >= int(report[1]) >= 150  # it sends on until it has left the last window
+    assert server.metric("fuseline_requests_total", code="OK", **labels) == served
+    assert server.metric("fuseline_batch_rows_sum", layer=layer) == served * rows
